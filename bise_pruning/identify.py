@@ -1,0 +1,35 @@
+"""Stand-in bias labels: a briefly trained model has learnt the shortcut and little else."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bise_pruning.calling import device_of, logits_of
+from bise_pruning.samples import Samples
+
+
+def train_identifier(model: nn.Module, samples: Samples, batch_size: int = 32) -> nn.Module:
+    """A copy of `model`, reset and trained for one epoch."""
+    identifier = copy.deepcopy(model).train().requires_grad_(True)
+    for module in identifier.modules():
+        if callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
+    device = device_of(identifier)
+    optimizer = torch.optim.Adam(identifier.parameters(), lr=1e-3)
+    for indices in torch.randperm(len(samples)).split(batch_size):
+        if len(indices) > 1:  # BatchNorm cannot train on one sample
+            logits = logits_of(identifier, samples.inputs(indices, device))
+            functional.cross_entropy(logits, samples.labels[indices].to(device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return identifier.eval()
+
+
+@torch.no_grad()
+def predicted_biases(identifier: nn.Module, samples: Samples) -> Tensor:
+    """The identifier's predictions, as one bias column."""
+    batches = samples.batches(device_of(identifier))
+    predictions = [logits_of(identifier, inputs).argmax(dim=1).cpu() for inputs in batches]
+    return torch.cat([torch.empty(0, dtype=torch.long), *predictions]).unsqueeze(1)

@@ -1,0 +1,22 @@
+"""BISE's two loss terms."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def weighted_cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    return (functional.cross_entropy(logits, labels, reduction="none") * weights).mean()
+
+
+def mutual_information(probe_logits: Tensor, bias: Tensor) -> Tensor:
+    """Between the true and the probed bias, scaled to [0, 1]; 0 below two samples."""
+    samples, values = probe_logits.shape
+    if samples < 2:
+        return probe_logits.new_zeros(())
+    truth = functional.one_hot(bias, values).to(probe_logits.dtype)
+    joint = (truth.T @ probe_logits.softmax(dim=1) / samples).clamp(min=1e-15)
+    independent = joint.sum(1, keepdim=True) * joint.sum(0, keepdim=True)
+    return torch.sum(joint * torch.log(joint / independent)) / math.log(values)

@@ -1,0 +1,96 @@
+"""Typed settings for the mask search and for fine-tuning."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from bise_pruning.weights import Weighting
+
+
+class Settings(BaseModel):
+    """Immutable, and strict about unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        validate_default=True,
+    )
+
+
+class SearchSettings(Settings):
+    schedule: Literal["sampled", "epochs"] = "sampled"
+    """Draw batches in proportion to the weights, or pass over all the data with weighted losses."""
+    steps: int = Field(100, ge=1)
+    """Mask steps of the `sampled` schedule."""
+    epochs: int = Field(100, ge=1)
+    """Passes of the `epochs` schedule."""
+    batch_size: int = Field(256, ge=2)
+    """Samples in a mask step."""
+    weighting: Weighting = "group"
+    """Equal weight for each group, the paper's aligned-or-conflicting weights, or none."""
+    gamma: float = Field(1.0, ge=0)
+    """Weight of the mutual information between the bias and its probe."""
+    gates: Literal["random", "hard"] = "random"
+    """While searching, open a gate with probability sigmoid(logit / tau), or when logit >= 0."""
+    initial_logit: float = Field(2.0, ge=0)
+    """Where every mask logit starts."""
+    halvings: int = Field(4, ge=0, le=30)
+    """The search has this many equal stages; tau starts at 1 and halves after each."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """For the mask logits. SGD has momentum 0.9 and weight decay 1e-4."""
+    lr: float | None = Field(None, gt=0)
+    """By default 0.01 for SGD, and for Adam 20 divided by the number of steps."""
+    probe_lr: float = Field(0.1, gt=0)
+    """SGD rate of the bias probes."""
+    probe_epochs: int = Field(10, ge=0)
+    """Passes that train the probes first; with `epochs`, again after each change of tau."""
+    select: Literal["last", "best"] = "last"
+    """Keep the last masks, or those that score best on validation data."""
+
+    @classmethod
+    def paper(cls, **changes: Any) -> "SearchSettings":
+        """The published recipe."""
+        recipe = {
+            "schedule": "epochs",
+            "batch_size": 100,
+            "weighting": "aligned",
+            "gates": "hard",
+            "initial_logit": 0.0,
+            "halvings": 10,
+            "optimizer": "sgd",
+            "probe_epochs": 50,
+        }
+        return cls.model_validate(recipe | changes)
+
+    @property
+    def rounds(self) -> int:
+        """A round is a step or an epoch, as the schedule has it."""
+        return self.steps if self.schedule == "sampled" else self.epochs
+
+    def tau(self, round_: int) -> float:
+        return 0.5 ** ((round_ - 1) * self.halvings // self.rounds)
+
+    def trains_probes(self, round_: int) -> bool:
+        """Whether the probes train alone before this round."""
+        tau_changed = self.schedule == "epochs" and self.tau(round_) != self.tau(round_ - 1)
+        return self.gamma > 0 and self.probe_epochs > 0 and (round_ == 1 or tau_changed)
+
+    def validates(self, round_: int) -> bool:
+        """Whether the masks that this round leaves compete for "best"."""
+        every = 1 if self.schedule == "epochs" else max(1, self.steps // 10)
+        return self.select == "best" and (round_ % every == 0 or round_ == self.rounds)
+
+
+class FinetuneSettings(Settings):
+    steps: int = Field(300, ge=1)
+    """Steps, on batches drawn in proportion to the weights."""
+    batch_size: int = Field(100, ge=2)
+    """Samples in a step."""
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    """SGD has momentum 0.9."""
+    lr: float = Field(0.01, gt=0)
+    """The first step's rate; it falls to zero along a cosine."""
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    """Share of each target that is spread over all classes."""

@@ -1,0 +1,102 @@
+"""From (label, bias) counts to sample weights, and to who conflicts with a shortcut."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from bise_pruning.errors import BiseError
+
+Weighting = Literal["group", "aligned", "none"]
+
+MAX_GROUPS = 1_000_000
+# Within a label, groups below this size share one weight, so that chance does not set it.
+TINY_GROUP = 20
+# And they count as at least this many samples, so that one sample cannot steer the search.
+SMALLEST_POOL = 5
+
+
+def count_groups(labels: Tensor, biases: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A table of `shape`, (labels, values of bias 1, ...); `biases` is [samples, biases]."""
+    cells = torch.Size(shape).numel()
+    if cells > MAX_GROUPS:
+        raise BiseError(f"Labels and biases form {cells:,} groups; the limit is {MAX_GROUPS:,}.")
+    flat = labels
+    for values, size in zip(biases.T, shape[1:], strict=True):
+        flat = flat * size + values
+    return torch.bincount(flat, minlength=cells).view(shape)
+
+
+def against_labels(counts: Tensor, bias: int) -> Tensor:
+    """The table of labels by one bias, summed over the others."""
+    return counts.movedim(bias + 1, 1).reshape(len(counts), counts.shape[bias + 1], -1).sum(2)
+
+
+def conflicting_cells(counts: Tensor, bias: int) -> Tensor:
+    """Which (label, bias value) pairs are rarer than independence predicts."""
+    table = against_labels(counts, bias)
+    return table * table.sum() < table.sum(1, keepdim=True) * table.sum(0, keepdim=True)
+
+
+@dataclass(frozen=True)
+class GroupWeights:
+    """Look-up tables built from the counts of all the training data."""
+
+    table: Tensor  # each group's sample weight
+    conflicts: list[Tensor]  # for each bias, [labels, values]
+
+    @classmethod
+    def from_counts(cls, counts: Tensor, weighting: Weighting = "group") -> "GroupWeights":
+        conflicts = [conflicting_cells(counts, bias) for bias in range(counts.dim() - 1)]
+        for bias, cells in enumerate(conflicts):
+            _require_usable(against_labels(counts, bias), cells, bias, len(conflicts))
+        if weighting == "group":
+            table = _group_weights(counts.double())
+        elif weighting == "aligned":
+            table = _aligned_weights(counts.double(), conflicts)
+        else:
+            table = torch.ones(counts.shape)
+        return cls(table.float(), conflicts)
+
+    def of(self, labels: Tensor, biases: Tensor) -> Tensor:
+        return self.table[(labels, *biases.T)]
+
+    def conflicting(self, labels: Tensor, biases: Tensor) -> Tensor:
+        """[samples, biases], true where a sample goes against that bias."""
+        columns = zip(self.conflicts, biases.T, strict=True)
+        return torch.stack([cells[labels, values] for cells, values in columns], dim=1)
+
+
+def _require_usable(table: Tensor, conflicts: Tensor, bias: int, biases: int) -> None:
+    which = f"Bias {bias + 1}" if biases > 1 else "The bias"
+    if (table.sum(0) > 0).sum() < 2:
+        raise BiseError(f"{which} takes a single value, so there is no shortcut to remove.")
+    if table[conflicts].sum() == 0:
+        raise BiseError(
+            f"{which} has no conflicting samples: no (label, bias) pair in the data is rarer "
+            "than chance. BISE needs some samples that go against the shortcut."
+        )
+
+
+def _group_weights(counts: Tensor) -> Tensor:
+    """1 / (groups * P(y, b)), with each label's tiny groups pooled."""
+    by_label = counts.flatten(1)
+    tiny = by_label < TINY_GROUP
+    pool_groups = (tiny & (by_label > 0)).sum(1, keepdim=True).clamp(min=1)
+    pool_size = (by_label * tiny).sum(1, keepdim=True).clamp(min=SMALLEST_POOL)
+    weights = torch.where(tiny, pool_groups / pool_size, 1 / by_label).view_as(counts)
+    return weights * counts.sum() / (weights * counts).sum()
+
+
+def _aligned_weights(counts: Tensor, conflicts: list[Tensor]) -> Tensor:
+    """The paper's weights, which ask only whether a sample is aligned with each bias."""
+    classes, weights = len(counts), torch.ones_like(counts)
+    for bias, cells in enumerate(conflicts):
+        rho = against_labels(counts, bias)[~cells].sum() / counts.sum()
+        aligned, conflicting = 1 / rho, 1 / (1 - rho)
+        if len(conflicts) == 1:
+            aligned, conflicting = aligned / classes, conflicting * (classes - 1) / classes
+        shape = [classes] + [-1 if other == bias else 1 for other in range(len(conflicts))]
+        weights = weights * torch.where(cells, conflicting, aligned).view(shape)
+    return weights

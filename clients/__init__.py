@@ -1,0 +1,1 @@
+"""The Flower ClientApp, the local training loop, and each client's private state."""

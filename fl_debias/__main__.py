@@ -1,0 +1,3 @@
+from fl_debias.cli import main
+
+main()

@@ -1,0 +1,120 @@
+"""What an algorithm may change about the one local loop and about the server's round."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from bise_pruning.samples import Samples
+from fl_debias.models.split import SplitModel
+from fl_debias.settings import Settings
+from fl_debias.tensors import Tensors
+
+__all__ = ["Algorithm", "Phase", "Plugin", "ServerPlugin", "Settings", "Step", "Update", "frozen"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch of the local loop."""
+
+    model: SplitModel
+    inputs: Tensor
+    labels: Tensor
+    features: Tensor  # before any offset
+
+
+class Plugin(nn.Module):
+    """A client's addition to the local loop, built anew each round.
+
+    Its `state_dict()` is private: it stays on the client's disk from round to round.
+    """
+
+    def begin(self, model: SplitModel, broadcast: Tensors, seed: int) -> None:
+        """Before training. `broadcast` is the state of the server plug-in of the same name."""
+
+    def offset(self) -> Tensor | None:
+        """Added to the features ahead of the head."""
+        return None
+
+    def penalty(self, step: Step) -> Tensor | None:
+        """Added to the loss."""
+        return None
+
+    def finish(self, model: SplitModel, samples: Samples) -> Tensors:
+        """After training. What it returns is sent to the server."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Update:
+    """One client's reply, as a server plug-in sees it."""
+
+    samples: int
+    weights: Tensors
+    report: Tensors  # from the client plug-in of the same name
+
+
+class ServerPlugin:
+    """The server's side of a plug-in. Its state is checkpointed, and broadcast each round."""
+
+    warms_up = False  # ask for a local epoch before round 1, whose weights are discarded
+
+    def initial_state(self) -> Tensors:
+        return {}
+
+    def report_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What a client may report; an update with anything else is left out."""
+        return {}
+
+    def collect(self, update: Update) -> None:
+        """Called for each client of a round, in a fixed order."""
+
+    def finish(self, state: Tensors) -> Tensors:
+        """The next state, once all of the round's updates are in."""
+        return state
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of the local loop. Its name seeds its batches."""
+
+    name: str
+    model: SplitModel
+    parameters: Iterable[nn.Parameter]
+    plugins: list[Plugin] = field(default_factory=list)
+    epochs: int | None = None  # by default train.epochs
+
+
+class Algorithm:
+    """FedAvg. Other algorithms override the part in which they differ."""
+
+    settings_type: ClassVar[type[Settings]] = Settings
+    has_global_model: ClassVar[bool] = True
+    takes_dbe: ClassVar[bool] = True
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    def shares(self, name: str) -> bool:
+        """Whether this entry of the model's state is averaged. The others stay on the client."""
+        return True
+
+    def plugins(self, model: SplitModel) -> dict[str, Plugin]:
+        return {}
+
+    def server_plugins(self, model: SplitModel) -> dict[str, ServerPlugin]:
+        return {}
+
+    def phases(self, model: SplitModel, plugins: dict[str, Plugin]) -> list[Phase]:
+        return [Phase("train", model, model.parameters(), list(plugins.values()))]
+
+    def personal_model(self, model: SplitModel, plugins: dict[str, Plugin]) -> SplitModel:
+        """What the client predicts with."""
+        return model
+
+
+def frozen(module: nn.Module) -> Callable[..., Tensor]:
+    """A fixed copy, as a function, so that a plug-in can hold it outside its private state."""
+    return copy.deepcopy(module).eval().requires_grad_(False).forward

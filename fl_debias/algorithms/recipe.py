@@ -1,0 +1,56 @@
+"""The local training recipe."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import nn
+
+from fl_debias.data.augment import Augmentation
+from fl_debias.settings import Listed, Settings
+
+
+class TrainSettings(Settings):
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The clients' optimiser."""
+    lr: float = Field(0.05, gt=0)
+    """Learning rate; PRBM's too."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """For SGD."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Not applied to PRBM."""
+    batch_size: int = Field(32, ge=1)
+    """A smaller client trains on one batch of all it has."""
+    epochs: int = Field(1, ge=1)
+    """Local passes in a round."""
+    drop_last: bool = False
+    """Skip each epoch's last, partial batch."""
+    clip: float | None = Field(5.0, gt=0)
+    """Largest gradient norm; null for no clipping."""
+    schedule: Literal["constant", "cosine", "steps"] = "constant"
+    """How the rate changes over the rounds."""
+    milestones: Annotated[list[int], Listed] = []
+    """With `steps`: the rounds after which the rate falls tenfold."""
+    keep_optimizer: bool = False
+    """Carry each client's optimiser state into its next round, as central training would."""
+    augment: Augmentation = "none"
+    """Random changes to training images."""
+
+    def rate(self, round_: int, rounds: int) -> float:
+        if self.schedule == "cosine":
+            return self.lr * (1 + math.cos(math.pi * (round_ - 1) / rounds)) / 2
+        return self.lr * 0.1 ** sum(round_ > milestone for milestone in self.milestones)
+
+    def build_optimizer(
+        self, weights: Sequence[nn.Parameter], private: Sequence[nn.Parameter], lr: float
+    ) -> torch.optim.Optimizer:
+        groups = [
+            {"params": weights, "weight_decay": self.weight_decay},
+            {"params": private, "weight_decay": 0.0},
+        ]
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(groups, lr, self.momentum, fused=True)
+        adam = torch.optim.Adam if self.optimizer == "adam" else torch.optim.AdamW
+        return adam(groups, lr, fused=True)

@@ -1,0 +1,171 @@
+"""The command line. Commands import what they need, so that --help does not wait for torch."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fl_debias.console import plain_console, print_table
+from fl_debias.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from fl_debias.config.model import Config
+
+app = typer.Typer(
+    help="Federated learning that removes client bias (DBE) and shortcuts (BISE).",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+console = plain_console()
+
+Experiment = Annotated[
+    list[str] | None, typer.Argument(metavar="[PRESET|FILE.yaml] [KEY=VALUE]...")
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Out = Annotated[Path | None, typer.Option(help="By default, a new folder under runs/.")]
+
+
+@app.command()
+def run(words: Experiment = None, out: Out = None) -> None:
+    """Train, debias, evaluate and report."""
+    from fl_debias import runs
+    from fl_debias.report.terminal import print_summary
+    from fl_debias.rundir import RunFolder
+
+    config = _config(words)
+    out = out or RunFolder.new_path(config.preset or config.data.name)
+    print_summary(console, runs.start(config, out, console))
+
+
+@app.command()
+def resume(path: Folder, words: Overrides = None) -> None:
+    """Continue a stopped run, or extend a finished one with rounds=N."""
+    from fl_debias import runs
+    from fl_debias.config.layers import read_overrides
+    from fl_debias.report.terminal import print_summary
+    from fl_debias.rundir import RunFolder
+
+    runs.resume(folder := RunFolder.open(path), read_overrides(words or []), console)
+    print_summary(console, folder)
+
+
+@app.command()
+def prune(path: Folder, words: Overrides = None) -> None:
+    """Run BISE on a finished run's global model. Earlier results are kept."""
+    from fl_debias import runs
+    from fl_debias.config.layers import read_overrides
+    from fl_debias.report.terminal import print_summary
+    from fl_debias.rundir import RunFolder
+
+    runs.prune(folder := RunFolder.open(path), read_overrides(words or []), console)
+    print_summary(console, folder)
+
+
+@app.command()
+def check(words: Experiment = None) -> None:
+    """Validate settings and data, and show the clients and groups."""
+    from fl_debias.preflight import survey
+    from fl_debias.report.survey import print_survey
+
+    print_survey(console, survey(_config(words)))
+
+
+@app.command()
+def compare(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[PRESET|FILE.yaml] [KEY=A,B]...")
+    ] = None,
+    case: Annotated[
+        list[str] | None, typer.Option(help="'KEY=VALUE ...': a row of its own. Repeatable.")
+    ] = None,
+    seeds: Annotated[str | None, typer.Option(help="Such as 0,1,2.")] = None,
+    out: Out = None,
+) -> None:
+    """Run a grid of settings times seeds. Repeat the command with the same --out to resume."""
+    from fl_debias.compare import plan, run_grid
+    from fl_debias.report.rebuild import compare_runs
+    from fl_debias.rundir import RunFolder
+
+    cells = plan(*_split(words), case or [], seeds)
+    out = out or RunFolder.new_path("compare")
+    failures = run_grid(cells, out, console)
+    compare_runs([RunFolder(cell.folder(out)) for cell in cells], out, console, failures)
+    if failures:
+        raise RunError(f"{len(failures)} of {len(cells)} runs failed: {'; '.join(failures)}.")
+
+
+@app.command()
+def report(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Runs, or folders of runs.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="Where to write the comparison.")] = None,
+) -> None:
+    """Rebuild the reports of finished runs, and compare them."""
+    from fl_debias.report.rebuild import rebuild
+
+    rebuild(paths, out, console)
+
+
+@app.command()
+def export(
+    path: Folder,
+    format_: Annotated[
+        str | None, typer.Option("--format", help="torch (the default) or onnx.")
+    ] = None,
+    stage: Annotated[
+        str | None, typer.Option(help="global, pruned or finetuned; by default the last.")
+    ] = None,
+    client: Annotated[
+        str | None, typer.Option(help="This client's model, not the shared one.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .pt2 or .onnx file; by default in DIR/exports.")
+    ] = None,
+) -> None:
+    """Write a model for torch.export or ONNX Runtime, and check its outputs."""
+    from fl_debias.export import export as write
+    from fl_debias.rundir import RunFolder
+
+    written, error = write(RunFolder.open(path), out, format_, stage, client)
+    console.print(f"Wrote {written}; its logits are within {error:.0e} of the model's.")
+
+
+@app.command()
+def presets() -> None:
+    """List the presets."""
+    from fl_debias.config.layers import presets as described
+
+    print_table(
+        console, [["preset", "what it runs"], *map(list, described().items())], numbers=False
+    )
+
+
+def _split(words: list[str] | None) -> tuple[str | None, list[str]]:
+    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+        return words[0], words[1:]
+    return None, words or []
+
+
+def _config(words: list[str] | None) -> "Config":
+    from fl_debias.config.layers import read_overrides
+    from fl_debias.config.resolve import resolve
+
+    experiment, overrides = _split(words)
+    return resolve(experiment, read_overrides(overrides))
+
+
+def main() -> None:
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands
+            signal.signal(stop, signal.default_int_handler)
+    try:
+        app()
+    except (UserError, RunError, OSError) as error:
+        plain_console(stderr=True).print(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,72 @@
+"""Every setting of an experiment."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fl_debias.algorithms.calibration import CalibrationSettings
+from fl_debias.algorithms.dbe import DbeSettings
+from fl_debias.algorithms.recipe import TrainSettings
+from fl_debias.algorithms.registry import AlgorithmSettings
+from fl_debias.data.settings import DataSettings, PartitionSettings
+from fl_debias.debiasing import BiseSettings
+from fl_debias.models.build import ModelSettings
+from fl_debias.settings import Settings
+
+MAX_CLIENTS = 10_000
+
+
+class Config(Settings):
+    preset: str | None = None
+    """In a file: the preset to start from."""
+    seed: int = Field(0, ge=0)
+    """Fixes the data, the partition, the initial weights and every batch."""
+    rounds: int = Field(20, ge=1, le=1_000_000)
+    """Training rounds."""
+    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    """By default as many as the partition file names, or else 5."""
+    participation: float = Field(1.0, gt=0, le=1)
+    """Share of the clients that each training round samples."""
+    late_clients: int = Field(0, ge=0)
+    """The last so many clients join only after training, and calibrate an offset alone."""
+    evaluate_every: int = Field(1, ge=1)
+    """Rounds between points on the learning curves."""
+    analysis: bool = True
+    """Measure MDL and draw t-SNE of the features, in simulation."""
+    quorum: float = Field(1.0, gt=0, le=1)
+    """Share of the clients asked that must give a usable reply, or the run fails."""
+    timeout: float | None = Field(None, gt=0)
+    """Seconds to wait for a client's reply; by default without limit."""
+    workers: int | None = Field(None, ge=1)
+    """Clients simulated at once. By default one for each core, or four for each GPU."""
+    threads: int = Field(1, ge=1)
+    """Threads of each worker. Unlike `workers`, this changes results in their last bits."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` uses GPUs where there are any."""
+
+    data: DataSettings = DataSettings()
+    partition: PartitionSettings = PartitionSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    dbe: DbeSettings = DbeSettings()
+    calibration: CalibrationSettings = CalibrationSettings()
+    bise: BiseSettings = BiseSettings()
+
+    @property
+    def has_prbm(self) -> bool:
+        return self.dbe.enabled and self.dbe.prbm
+
+    @property
+    def calibrates(self) -> bool:
+        return self.has_prbm if self.calibration.enabled is None else self.calibration.enabled
+
+    @property
+    def debiases(self) -> bool:
+        if self.bise.enabled is None:
+            return self.data.has_bias_labels and self.algorithm.kind.has_global_model
+        return self.bise.enabled
+
+    @property
+    def infers_bias(self) -> bool:
+        return not (self.bise.bias_labels and self.data.has_bias_labels)

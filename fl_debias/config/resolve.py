@@ -1,0 +1,170 @@
+"""Combine a preset, a file and overrides into one checked Config."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from fl_debias.algorithms.registry import ALGORITHMS, AlgorithmSettings
+from fl_debias.config import layers
+from fl_debias.config.effect import why_unused
+from fl_debias.config.layers import Flat
+from fl_debias.config.model import Config
+from fl_debias.errors import UserError
+from fl_debias.settings import did_you_mean
+from fl_debias.storage import FORMAT
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class UnusedSetting(UserError):
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"The setting '{key}' has no effect: {reason}.")
+        self.key = key
+
+
+def resolve(experiment: str | None, overrides: Flat) -> Config:
+    """`experiment` names a preset or a YAML file. With neither, and no data, it is the demo."""
+    path = Path(experiment or "")
+    is_file = path.suffix.lower() in (".yaml", ".yml") or path.is_file()
+    from_file = layers.read_file(path) if is_file else {}
+    overrides = dict(overrides)
+    preset = overrides.pop("preset", from_file.pop("preset", None) if is_file else experiment)
+    if preset is None and not _names_data(from_file | overrides):
+        preset = "demo"
+    base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
+
+    # An override may silence a file's value, unless that value never had an effect.
+    given = from_file | overrides
+    while True:
+        try:
+            return combine(base, given)
+        except UnusedSetting as unused:
+            if unused.key in overrides or _is_refused(base, from_file, unused.key):
+                raise
+            del given[unused.key]
+
+
+def combine(base: Flat, given: Flat) -> Config:
+    """What has no effect is dropped from `base`, and refused in `given`."""
+    given = {key: value for key, value in given.items() if not _is_empty_section(key, value)}
+    flat = base | given
+    if given.get("partition.file") and "partition.kind" not in given:
+        flat["partition.kind"] = "file"
+    if given.get("partition.file") and "clients" not in given:
+        flat.pop("clients", None)
+    if flat.get("data.name") != base.get("data.name") and "data.path" not in given:
+        flat.pop("data.path", None)
+    _settle_algorithm(flat, base, given)
+
+    config = _validate(flat)
+    unused = {key: reason for key in flat if (reason := why_unused(config, key))}
+    for key in given:
+        if key in unused:
+            raise UnusedSetting(key, unused[key])
+    config = _validate({key: value for key, value in flat.items() if key not in unused})
+    _require_consistent(config)
+    return config
+
+
+def to_flat(config: Config) -> Flat:
+    """Every setting that has an effect, defaults included."""
+    everything = dict(layers.flatten(config.model_dump(mode="json")))
+    own = config.algorithm.build().settings.model_dump(mode="json")
+    everything |= layers.flatten(own, "algorithm.")
+    return {key: value for key, value in everything.items() if not why_unused(config, key)}
+
+
+def to_yaml(config: Config) -> str:
+    document = {"format": FORMAT} | layers.nest(to_flat(config))
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+
+
+def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from keys_of(field.annotation, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"
+
+
+def _names_data(settings: Flat) -> bool:
+    return "data.name" in settings or "data.path" in settings
+
+
+def _is_refused(base: Flat, given: Flat, key: str) -> bool:
+    try:
+        combine(base, given)
+    except UnusedSetting as unused:
+        return unused.key == key
+    except UserError:
+        pass  # the overrides may mend it
+    return False
+
+
+def _is_empty_section(key: str, value: Any) -> bool:
+    return value is None and any(known.startswith(f"{key}.") for known in keys_of(Config))
+
+
+def _settle_algorithm(flat: Flat, base: Flat, given: Flat) -> None:
+    """Check every key, which needs the algorithm: each brings settings of its own."""
+    name = flat.get("algorithm.name", "fedavg")
+    kind = _check(AlgorithmSettings, {"name": name}, "algorithm.").kind
+    own = set(keys_of(kind.settings_type, "algorithm."))
+    if name != base.get("algorithm.name"):  # one algorithm's mu is not another's
+        for key in base.keys() - given.keys():
+            if key.startswith("algorithm."):
+                del flat[key]
+
+    known = [*keys_of(Config), *own]
+    for key in flat:
+        if key in known:
+            continue
+        if any(key in keys_of(other.settings_type, "algorithm.") for other in ALGORITHMS.values()):
+            raise UnusedSetting(key, f"algorithm.name is {name}")
+        same_leaf = [k for k in known if k.endswith(f".{key}") or k.startswith(f"{key}.")]
+        hint = f"Did you mean '{same_leaf[0]}'?" if same_leaf else did_you_mean(key, known)
+        raise UserError(f"The setting '{key}' is unknown. {hint}")
+
+    values = layers.nest({key: flat[key] for key in own & flat.keys()}).get("algorithm", {})
+    checked = _check(kind.settings_type, values, "algorithm.")
+    flat |= layers.flatten(checked.model_dump(mode="json"), "algorithm.")
+    if not kind.takes_dbe and "dbe.enabled" not in given:
+        flat["dbe.enabled"] = False
+    if not kind.has_global_model and "bise.enabled" not in given:
+        flat.pop("bise.enabled", None)
+
+
+def _validate(flat: Flat) -> Config:
+    # Sections are always validated, so that their default paths are made absolute here and now.
+    config = _check(Config, {"data": {}} | layers.nest(flat))
+    if config.model.name == "transformer" and config.data.tokenizer is None:
+        data = config.data.model_copy(update={"tokenizer": config.model.checkpoint})
+        return config.model_copy(update={"data": data})
+    return config
+
+
+def _check(model: type[M], values: dict[str, Any], prefix: str = "") -> M:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
+        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise UserError(f"The setting {key}={problem['input']} is not valid: {cause}") from None
+
+
+def _require_consistent(config: Config) -> None:
+    name, kind = config.algorithm.name, config.algorithm.kind
+    if config.dbe.enabled and not kind.takes_dbe:
+        raise UnusedSetting("dbe.enabled", f"DBE does not combine with algorithm.name={name}")
+    if config.bise.enabled and not kind.has_global_model:
+        raise UnusedSetting("bise.enabled", f"algorithm.name={name} has no global model to prune")
+    if config.late_clients and not kind.has_global_model:
+        raise UnusedSetting("late_clients", f"algorithm.name={name} has no global model to join")
+    if config.partition.kind == "file" and config.partition.file is None:
+        raise UserError("partition.kind=file needs partition.file.")
+    if config.clients is not None and config.late_clients >= config.clients:
+        raise UserError(f"late_clients={config.late_clients} leaves no client to train.")

@@ -1,0 +1,1 @@
+"""Readers for each family of data, and the way from rows to clients."""

@@ -1,0 +1,41 @@
+"""Random changes of an image's geometry. None touches colour or texture, where a bias may lie."""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bise_pruning.samples import Samples
+
+Augmentation = Literal["none", "flip", "crop-flip", "affine"]
+
+
+def augmented(samples: Samples, kind: Augmentation) -> Samples:
+    if kind == "none":
+        return samples
+    change = {"flip": _flip, "crop-flip": _crop_and_flip, "affine": _affine}[kind]
+    return replace(samples, fetch=lambda indices: change(samples.fetch(indices)))
+
+
+def _flip(images: Tensor) -> Tensor:
+    return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, images.flip(3), images)
+
+
+def _crop_and_flip(images: Tensor, padding: int = 4) -> Tensor:
+    count, _, height, width = images.shape
+    padded = functional.pad(images, [padding] * 4).permute(0, 2, 3, 1)
+    top, left = torch.randint(2 * padding + 1, (2, count, 1, 1))
+    rows, columns = top + torch.arange(height)[:, None], left + torch.arange(width)
+    return _flip(padded[torch.arange(count)[:, None, None], rows, columns].permute(0, 3, 1, 2))
+
+
+def _affine(images: Tensor) -> Tensor:
+    """Turn by up to 11 degrees, scale by up to 10% and shift by up to 6% of the side."""
+    angle, scale, right, down = torch.rand(4, len(images)) * 2 - 1
+    cos, sin = (1 + 0.1 * scale) * (0.2 * angle).cos(), (1 + 0.1 * scale) * (0.2 * angle).sin()
+    matrices = torch.stack([cos, -sin, 0.12 * right, sin, cos, 0.12 * down], dim=1).view(-1, 2, 3)
+    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    moved = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return moved.contiguous(memory_format=torch.channels_last)

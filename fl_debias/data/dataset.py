@@ -1,0 +1,139 @@
+"""Rows as a reader finds them, and the schema that clients agree on before they encode them."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bise_pruning.samples import Samples
+from fl_debias.storage import Json
+
+Array = NDArray[Any]
+Fetch = Callable[[Tensor], Tensor]
+
+
+class Split(IntEnum):
+    TRAIN = 0
+    VALIDATION = 1
+    TEST = 2
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted so that site-2 comes before site-10."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        parts = re.split(r"([0-9]{1,18})", name)
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+    return sorted(names, key=key)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A categorical column: row i holds `names[codes[i]]`."""
+
+    names: list[str]
+    codes: Array
+
+    @classmethod
+    def of(cls, values: Iterable[Any]) -> "Column":
+        texts = [str(value) for value in values]
+        names = natural_order(set(texts))
+        code_of = {name: code for code, name in enumerate(names)}
+        return cls(names, np.array([code_of[text] for text in texts], dtype=np.int64))
+
+    def recode(self, rows: Array, names: Sequence[str]) -> Tensor:
+        """The rows' positions in the agreed `names`; -1 for a name not among them."""
+        code_of = {name: code for code, name in enumerate(names)}
+        translation = np.array([code_of.get(name, -1) for name in self.names])
+        return torch.from_numpy(translation[self.codes[rows]])
+
+
+class RawInputs(Protocol):
+    """The model's inputs for every row, before any preprocessing."""
+
+    def describe(self, rows: Array) -> Json:
+        """The aggregates of these training rows that clients need to agree on an encoding."""
+
+    def encoder(self, encoding: Json) -> Fetch:
+        """Row numbers -> a batch, under the agreed encoding."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    labels: list[str]
+    biases: dict[str, list[str]]
+    encoding: Json  # has "kind" and "shape", and whatever that kind needs
+
+    @property
+    def group_shape(self) -> tuple[int, ...]:
+        return len(self.labels), *(len(values) for values in self.biases.values())
+
+
+@dataclass(frozen=True)
+class Dataset:
+    inputs: RawInputs
+    labels: Column
+    biases: dict[str, Column] = field(default_factory=dict)
+    splits: Array | None = None  # a Split for each row
+    clients: Column | None = None
+    notes: list[str] = field(default_factory=list)  # what the user should know about the reading
+
+    def __len__(self) -> int:
+        return len(self.labels.codes)
+
+
+@dataclass(frozen=True)
+class ClientData:
+    train: Samples
+    validation: Samples
+    test: Samples
+
+    def with_biases(self, train: Tensor, validation: Tensor) -> "ClientData":
+        return replace(
+            self,
+            train=self.train.with_biases(train),
+            validation=self.validation.with_biases(validation),
+        )
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One client's rows of a data set."""
+
+    dataset: Dataset
+    train: Array
+    validation: Array
+    test: Array
+
+    @classmethod
+    def of(cls, dataset: Dataset, rows: Array, splits: Array) -> "Shard":
+        return cls(dataset, *(rows[splits[rows] == split] for split in Split))
+
+    def describe(self) -> Json:
+        return {
+            "labels": self.dataset.labels.names,
+            "biases": {name: column.names for name, column in self.dataset.biases.items()},
+            "inputs": self.dataset.inputs.describe(self.train),
+            "sizes": [len(self.train), len(self.validation), len(self.test)],
+        }
+
+    def encode(self, schema: Schema) -> ClientData:
+        fetch = self.dataset.inputs.encoder(schema.encoding)
+
+        def samples(rows: Array) -> Samples:
+            at = torch.from_numpy(rows)
+            biases = [self.dataset.biases[n].recode(rows, v) for n, v in schema.biases.items()]
+            return Samples(
+                lambda indices: fetch(at[indices]),
+                self.dataset.labels.recode(rows, schema.labels),
+                torch.stack(biases, 1) if biases else torch.empty(len(rows), 0, dtype=torch.long),
+            )
+
+        return ClientData(samples(self.train), samples(self.validation), samples(self.test))

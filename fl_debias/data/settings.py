@@ -1,0 +1,96 @@
+"""Which data to read, and how to share it out among simulated clients."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fl_debias.errors import UserError
+from fl_debias.settings import AbsolutePath, Listed, Settings
+
+DataName = Literal[
+    "digits",
+    "mnist",
+    "fashion-mnist",
+    "biased-mnist",
+    "multicolor-mnist",
+    "cifar10",
+    "cifar100",
+    "tiny-imagenet",
+    "corrupted-cifar10",
+    "celeba",
+    "civilcomments",
+]
+_BIASED = (
+    "digits",
+    "biased-mnist",
+    "multicolor-mnist",
+    "corrupted-cifar10",
+    "celeba",
+    "civilcomments",
+)
+
+
+class DataSettings(Settings):
+    name: DataName = "digits"
+    """The data set."""
+    path: AbsolutePath | None = None
+    """The file or folder to read. MNIST, Fashion-MNIST and CIFAR are downloaded without it."""
+    cache: AbsolutePath = Path("data")
+    """Where downloads and decoded images go."""
+    rho: float = Field(0.95, gt=0, le=1)
+    """Share of training samples that follow the planted bias."""
+    second_rho: float = Field(0.95, gt=0, le=1)
+    """The same for the right half of Multi-Color MNIST."""
+    severity: int = Field(4, ge=1, le=5)
+    """Of the corruptions, where Corrupted-CIFAR10 is generated."""
+    frost: AbsolutePath | None = None
+    """A folder of frost photographs for that; without it, a texture is drawn."""
+    label: str | None = None
+    """The column to predict."""
+    bias: Annotated[list[str], Listed] = []
+    """The sensitive or shortcut columns."""
+    image_size: int | None = Field(None, ge=8, le=1024)
+    """Side, in pixels, that image files are resized to."""
+    pixels: Literal["symmetric", "unit", "imagenet", "cifar"] = "symmetric"
+    """Scale pixels to [-1, 1] or [0, 1], or standardise them as for ImageNet or CIFAR."""
+    tokenizer: str | None = None
+    """A transformers tokenizer; by default the model's. Without one, texts are bags of words."""
+    max_tokens: int = Field(128, ge=4, le=4096)
+    """Longer texts are cut, for transformers."""
+    share: float = Field(1.0, gt=0, le=1)
+    """Use this share of a benchmark's rows, for a quick look."""
+    validation: float = Field(0.1, ge=0, le=0.5)
+    """Share of the training rows held out for validation, unless the data has such a split."""
+    test: float = Field(0.25, gt=0, le=0.5)
+    """Share of all rows held out for testing, unless the data has such a split."""
+
+    @property
+    def has_bias_labels(self) -> bool:
+        return self.name in _BIASED or bool(self.bias)
+
+    def folder_holding(self, pattern: str, inside: str) -> Path:
+        """For a benchmark that cannot be downloaded: `path`, or the folder `inside` it."""
+        root = self.path or self.cache
+        for folder in (root / inside, root):
+            if any(folder.glob(pattern)):
+                return folder
+        raise UserError(
+            f"The {self.name} data is not in {root}: there is no {pattern}. "
+            f"Unpack it into {root / inside}, or set data.path to its folder."
+        )
+
+
+class PartitionSettings(Settings):
+    kind: Literal["iid", "dirichlet", "pathological", "file"] = "dirichlet"
+    """How rows are dealt to simulated clients."""
+    alpha: float = Field(0.5, gt=0)
+    """Dirichlet concentration over labels: smaller is more skewed."""
+    classes: int = Field(2, ge=1)
+    """Classes a client holds in a pathological partition."""
+    file: AbsolutePath | None = None
+    """A CSV with the columns index, client and, optionally, split. Implies its kind."""
+    min_size: int = Field(10, ge=1)
+    """Fewest training rows a client may be dealt."""
+    pool: bool = False
+    """Merge the official training and test sets and split again, as the DBE paper does."""

@@ -1,0 +1,1 @@
+"""Start Flower for a run, watch it, and leave nothing behind."""

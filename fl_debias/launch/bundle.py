@@ -1,0 +1,37 @@
+"""Lay out the Flower app from the installed packages: a wheel has no pyproject.toml."""
+
+import shutil
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+PACKAGES = ("bise_pruning", "fl_debias", "strategies", "clients")
+_PROJECT = """\
+[project]
+name = "fl-debias"
+version = "{version}"
+description = "Federated learning with DBE and BISE"
+dependencies = []
+
+[tool.flwr.app]
+publisher = "fl-debias"
+
+[tool.flwr.app.components]
+serverapp = "strategies.app:app"
+clientapp = "clients.app:app"
+
+[tool.flwr.app.config]
+resume = ""
+"""
+
+
+def lay_out_app(folder: Path) -> Path:
+    for package in PACKAGES:
+        spec = find_spec(package)
+        assert spec is not None
+        assert spec.origin is not None
+        shutil.copytree(
+            Path(spec.origin).parent, folder / package, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    (folder / "pyproject.toml").write_text(_PROJECT.format(version=version("fl-debias")))
+    return folder

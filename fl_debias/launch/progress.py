@@ -1,0 +1,77 @@
+"""Show a run's progress: bars on a terminal, and occasional lines anywhere else."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from fl_debias import storage
+from fl_debias.rundir import RunFolder
+from fl_debias.summary import TITLES
+
+_PHASES = TITLES | {
+    "warm-up": "DBE warm-up",
+    "train": "training",
+    "identifier": "bias identifier",
+    "search": "mask search",
+    "finetuned": "fine-tuning",
+    "analysis": "MDL and t-SNE",
+}
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextlib.contextmanager
+def progress_display(folder: RunFolder, console: Console) -> Iterator[Callable[[], None]]:
+    """Yields the function that refreshes it."""
+    columns = (
+        TextColumn("{task.description:<16}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    bars = Progress(
+        *columns,
+        console=console,
+        disable=not console.is_terminal,
+        refresh_per_second=2,
+        speed_estimate_period=3600,
+    )
+    tasks: dict[str, TaskID] = {}
+    last_line = time.monotonic()
+
+    def finish_bars() -> None:
+        for task in bars.tasks:
+            bars.update(task.id, total=task.total or 1, completed=task.total or 1)
+
+    def refresh() -> None:
+        nonlocal last_line
+        if not folder.progress_file.exists():
+            return
+        now = storage.read_json(folder.progress_file)
+        title = _PHASES.get(now["phase"], now["phase"])
+        is_new = title not in tasks
+        if is_new:
+            finish_bars()
+            tasks[title] = bars.add_task(title, total=now["total"], completed=now["done"])
+        bars.update(tasks[title], completed=now["done"])
+        if not console.is_terminal and (
+            is_new or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
+        ):
+            left, last_line = bars.tasks[-1].time_remaining, time.monotonic()
+            console.print(
+                f"{title}: {now['done']}/{now['total']}" + (f", {left:.0f} s left" if left else "")
+            )
+
+    with bars:
+        bars.add_task("starting Flower", total=None)
+        yield refresh
+        finish_bars()

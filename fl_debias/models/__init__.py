@@ -1,0 +1,1 @@
+"""Models, each split into an extractor and a linear head."""

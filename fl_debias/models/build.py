@@ -1,0 +1,104 @@
+"""Choose and build a model for a schema."""
+
+from pathlib import Path
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from fl_debias import seeds
+from fl_debias.data.dataset import Schema
+from fl_debias.errors import UserError
+from fl_debias.imports import import_attribute
+from fl_debias.models import small
+from fl_debias.models.split import SplitModel, split
+from fl_debias.models.text import transformer
+from fl_debias.models.vision import ARCHITECTURES, vision_model
+from fl_debias.settings import Settings, one_of
+
+IMAGE_MODELS = ("compact", "cnn", "bise-convnet", *ARCHITECTURES)
+SCALABLE = ("compact", "mlp")
+PRETRAINABLE = (*ARCHITECTURES, "transformer")
+BERT = "google-bert/bert-base-uncased"
+
+
+class ModelSettings(Settings):
+    name: str = "compact"
+    """`compact`, `cnn`, `bise-convnet`, `mlp`, `resnet18`, `mobilenet-v2`, `transformer`, or your
+    own `module:attribute`."""
+    width: float = Field(1.0, gt=0, le=64)
+    """Scales every layer of `compact` and `mlp`."""
+    pretrained: str | None = None
+    """`imagenet` (torchvision's weights), a .safetensors file or a Hugging Face repository. For
+    `transformer`: a repository or folder, by default BERT base."""
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        return name if ":" in name else one_of(name, [*IMAGE_MODELS, "mlp", "transformer"])
+
+    @field_validator("pretrained")
+    @classmethod
+    def _locatable(cls, source: str | None) -> str | None:
+        if source is None or source.lower() == "false":
+            return None
+        if source.lower() in ("true", "imagenet"):
+            return "imagenet"
+        path = Path(source).expanduser()
+        return str(path.resolve()) if path.exists() else source
+
+    @property
+    def checkpoint(self) -> str:
+        """The transformer to load."""
+        return BERT if self.pretrained in (None, "imagenet") else str(self.pretrained)
+
+
+def example_inputs(schema: Schema, rows: int = 4) -> Tensor:
+    """A made-up batch, for a server that has no data."""
+    generator, shape = torch.Generator().manual_seed(0), (rows, *schema.encoding["shape"])
+    if "tokenizer" in schema.encoding:
+        return torch.randint(5, 20, shape, generator=generator)
+    return torch.randn(shape, generator=generator)
+
+
+def build_model(
+    settings: ModelSettings, schema: Schema, seed: int, with_weights: bool = True
+) -> SplitModel:
+    """In eval mode. Without `with_weights`, no pretrained weights are fetched."""
+    name, shape, classes = settings.name, schema.encoding["shape"], len(schema.labels)
+    if name in IMAGE_MODELS and schema.encoding["kind"] != "image":
+        raise UserError(
+            f"model.name={name} needs images, but the data is {schema.encoding['kind']}."
+        )
+    if ":" not in name and (name == "transformer") != ("tokenizer" in schema.encoding):
+        raise UserError("model.name=transformer and tokenised text go only with each other.")
+    with seeds.seeded(seed, "model"):
+        if ":" in name:
+            model = _users_model(name, schema)
+        elif name in ARCHITECTURES:
+            model = vision_model(name, classes, settings.pretrained if with_weights else None)
+        elif name == "transformer":
+            model = transformer(settings.checkpoint, classes, with_weights)
+        elif name in SCALABLE:
+            model = (small.compact if name == "compact" else small.mlp)(
+                shape, classes, settings.width
+            )
+        else:
+            model = (small.cnn if name == "cnn" else small.bise_convnet)(shape, classes)
+    return model.eval()
+
+
+def _users_model(reference: str, schema: Schema) -> SplitModel:
+    factory, classes = import_attribute(reference), len(schema.labels)
+    try:
+        model = split(factory(tuple(schema.encoding["shape"]), classes), example_inputs(schema))
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"model.name={reference} must take (input_shape, classes) and return a model for "
+            f"inputs of shape {schema.encoding['shape']}. It raised {error!r}"
+        ) from error
+    if model.head.out_features != classes:
+        raise UserError(f"{reference} has {model.head.out_features} outputs for {classes} classes.")
+    return model

@@ -1,0 +1,3 @@
+# The DBE paper's recipe on CIFAR-100, under Dirichlet(0.1).
+preset: dbe-paper-fashion-mnist
+data: {name: cifar100}

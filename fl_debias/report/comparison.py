@@ -1,0 +1,175 @@
+"""Several runs side by side: one table (terminal, CSV and HTML) and overlaid curves."""
+
+import csv
+import io
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fl_debias import storage
+from fl_debias.config.resolve import to_flat
+from fl_debias.report import charts
+from fl_debias.report.page import Section, write_page
+from fl_debias.report.run import feature_maps, series
+from fl_debias.report.tables import Rows, percent, scaled
+from fl_debias.rundir import RunFolder
+from fl_debias.runs import OPERATIONAL
+from fl_debias.summary import TITLES
+
+_MOST_FEATURE_MAPS = 20
+
+
+@dataclass(frozen=True)
+class _Column:
+    name: str  # in the CSV
+    title: str
+    path: tuple[str, ...]  # in summary.json
+    show: Callable[[float], str] = percent
+    always: bool = False
+
+    def values(self, runs: Sequence[RunFolder]) -> list[float]:
+        found = [run.summary() for run in runs]
+        for key in self.path:
+            found = [value[key] for value in found if value.get(key) is not None]
+        return [float(value) for value in found]  # type: ignore[arg-type]
+
+
+_GLOBAL = ("stages", "global")
+_COLUMNS = (
+    _Column(
+        "personalized_accuracy", "personalised", (*_GLOBAL, "personalized_accuracy"), always=True
+    ),
+    _Column("global_accuracy", "global", (*_GLOBAL, "accuracy"), always=True),
+    _Column("client_spread", "client spread", (*_GLOBAL, "client_spread"), always=True),
+    _Column(
+        "commonest_label_accuracy", "commonest label", ("commonest_label_accuracy",), always=True
+    ),
+    _Column("bytes_sent", "sent", ("bytes_sent",), lambda value: scaled(value, "B"), always=True),
+    _Column("mdl_bits", "MDL bits", ("mdl_bits",), "{:.0f}".format),
+    _Column("global_balanced_accuracy", "balanced: global", (*_GLOBAL, "balanced_accuracy")),
+    *(
+        _Column(f"{name}_balanced_accuracy", title, (place, name, "balanced_accuracy"))
+        for name, title in list(TITLES.items())[1:]
+        for place in ["stages" if name in ("pruned", "finetuned") else "baselines"]
+    ),
+)
+
+
+class Comparison:
+    """Completed runs that differ only in their seed make one row."""
+
+    def __init__(self, runs: Sequence[RunFolder]) -> None:
+        ignored = ("seed", "preset", "data.cache", *OPERATIONAL)
+        settings = [
+            {k: str(v) for k, v in to_flat(run.config()).items() if k not in ignored}
+            for run in runs
+        ]
+        keys = dict.fromkeys(key for own in settings for key in own)
+        # A setting that only some runs have follows from another, unless those runs differ in it.
+        varied = [key for key in keys if len({own[key] for own in settings if key in own}) > 1]
+        self.rows: dict[str, list[RunFolder]] = defaultdict(list)
+        for run, own in zip(runs, settings, strict=True):
+            self.rows[_label({key: own[key] for key in varied if key in own})].append(run)
+        debiased = any("pruned" in run.summary()["stages"] for run in runs)
+        self.columns = [
+            column
+            for column in _COLUMNS
+            if column.always
+            or (column.values(runs) and (debiased or "balanced" not in column.name))
+        ]
+
+    def table(self) -> Rows:
+        rows = [["run", "seeds", *(column.title for column in self.columns)]]
+        for label, runs in self.rows.items():
+            rows.append([label, str(len(runs)), *(_cell(column, runs) for column in self.columns)])
+        return rows
+
+    def write(self, out: Path, failures: Mapping[str, str]) -> None:
+        storage.write_bytes(out / "comparison.csv", self._csv().encode())
+        note = (
+            "Last round, on test data: the mean over seeds, and their standard deviation. Client spread "
+            "is the standard deviation of personalised accuracy across clients."
+        )
+        sections = [
+            Section(
+                "Results",
+                [note],
+                [f"{k} failed: {v}" for k, v in failures.items()],
+                table=self.table(),
+            ),
+            Section("Learning curves", ["Means over seeds."], charts=self._curves()),
+        ]
+        if maps := self._feature_maps():
+            sections.append(
+                Section("Features", ["t-SNE of test features, for the first seed."], charts=maps)
+            )
+        count = sum(map(len, self.rows.values()))
+        write_page(out / "comparison.html", "fl-debias: comparison", f"{count} runs", sections)
+
+    def _csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text)
+        names = [f"{column.name}{suffix}" for column in self.columns for suffix in ("", "_std")]
+        writer.writerow(["run", "seeds", *names])
+        for label, runs in self.rows.items():
+            figures = [
+                figure
+                for column in self.columns
+                for figure in _mean_and_spread(column.values(runs))
+            ]
+            # A leading quote keeps a spreadsheet from running the label as a formula.
+            writer.writerow(["'" * label.startswith(tuple("=+-@")) + label, len(runs), *figures])
+        return text.getvalue()
+
+    def _curves(self) -> dict[str, str]:
+        drawn = {}
+        for key, title in (
+            ("personalized_accuracy", "Personalised accuracy"),
+            ("accuracy", "Global accuracy"),
+            ("loss", "Training loss"),
+        ):
+            lines = {}
+            for label, runs in self.rows.items():
+                by_round = defaultdict(list)
+                for run in runs:
+                    for round_, value in zip(*series(run.metrics(), "train", key), strict=True):
+                        by_round[round_].append(value)
+                # An empty line is kept, so that a run has the same colour in every chart.
+                lines[label] = list(by_round), [statistics.mean(v) for v in by_round.values()]
+            drawn[title] = charts.curves(title, lines, "round", as_percent=key != "loss")
+        return drawn
+
+    def _feature_maps(self) -> dict[str, str]:
+        drawn: dict[str, str] = {}
+        for label, (run, *_) in list(self.rows.items())[:_MOST_FEATURE_MAPS]:
+            if analysis := run.result("analysis"):
+                roster = storage.read_json(run.roster_file)
+                drawn |= feature_maps(
+                    label, analysis, roster["schema"]["labels"], list(roster["sizes"])
+                )
+        return drawn
+
+
+def _label(settings: dict[str, str]) -> str:
+    """Short where the meaning is plain: fedprox + DBE, train.lr=0.1."""
+    method = settings.pop("algorithm.name", "")
+    if "dbe.enabled" in settings:
+        with_dbe = settings.pop("dbe.enabled") == "True"
+        method = f"{method}{' + DBE' * with_dbe}" if method else ("DBE" if with_dbe else "no DBE")
+    return (
+        ", ".join(filter(None, [method, *(f"{key}={value}" for key, value in settings.items())]))
+        or "all"
+    )
+
+
+def _mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:
+    return statistics.mean(values) if values else None, statistics.stdev(values) if values[
+        1:
+    ] else None
+
+
+def _cell(column: _Column, runs: Sequence[RunFolder]) -> str:
+    mean, spread = _mean_and_spread(column.values(runs))
+    return " ± ".join(column.show(figure) for figure in (mean, spread) if figure is not None) or "-"

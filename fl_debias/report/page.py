@@ -1,0 +1,71 @@
+"""One self-contained HTML page: sections of sentences, a table and charts."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+
+from fl_debias import storage
+from fl_debias.report.tables import Rows
+
+# Kept in this file, since Flower's app bundle admits no .html.
+_TEMPLATE = """\
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ title }}</title>
+<style>
+  body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
+         max-width: 76rem; margin: 0 auto; padding: 1rem 1.25rem 3rem; overflow-wrap: break-word }
+  h1 { font-size: 1.7rem; margin-bottom: 0 }
+  h2 { font-size: 1.2rem; margin-top: 2rem; border-bottom: 1px solid #d8dee6 }
+  p { max-width: 52rem }
+  .subtitle { color: #566172; margin-top: .25rem }
+  .warning { background: #fff4dc; border-left: 4px solid #e09b00; padding: .5rem .75rem }
+  .scroll { overflow-x: auto }
+  table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
+  th, td { padding: .3rem .75rem; text-align: right; border-bottom: 1px solid #e6eaef }
+  th:first-child, td:first-child, .prose th, .prose td { text-align: left; padding-left: 0 }
+  .charts { display: grid; gap: 1rem; align-items: start;
+            grid-template-columns: repeat(auto-fill, minmax(min(23rem, 100%), 1fr)) }
+  img { width: 100% }
+  pre { background: #f4f6f8; padding: .75rem; overflow-x: auto; font-size: .85rem }
+</style>
+<h1>{{ title }}</h1>
+<p class="subtitle">{{ subtitle }}</p>
+{% for section in sections %}
+<h2>{{ section.title }}</h2>
+{% for sentence in section.text %}<p>{{ sentence }}</p>{% endfor %}
+{% for warning in section.warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
+<div class="charts">
+{% for description, url in section.charts.items() %}<img alt="{{ description }}" src="{{ url }}">{% endfor %}
+</div>
+{% if section.table %}
+<div class="scroll"><table{% if section.prose %} class="prose"{% endif %}>
+<tr>{% for cell in section.table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in section.table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}</table></div>
+{% endif %}
+{% if section.code %}<details><summary>Show</summary><pre>{{ section.code }}</pre></details>{% endif %}
+{% endfor %}
+</html>
+"""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    charts: dict[str, str] = field(default_factory=dict)  # description -> data URL
+    table: Rows = field(default_factory=list)
+    prose: bool = False  # the table holds words, not figures
+    code: str = ""
+
+
+def write_page(path: Path, title: str, subtitle: str, sections: list[Section]) -> None:
+    template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)
+    html = template.render(title=title, subtitle=subtitle, sections=sections)
+    storage.write_bytes(path, html.encode())

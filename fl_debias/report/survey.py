@@ -1,0 +1,56 @@
+"""What `fl-debias check` shows: the clients and the groups."""
+
+import torch
+from rich.console import Console
+
+from bise_pruning.weights import TINY_GROUP, against_labels, conflicting_cells
+from fl_debias.console import print_table
+from fl_debias.preflight import Survey
+
+_MOST_ROWS, _MOST_COLUMNS = 50, 16
+
+
+def print_survey(console: Console, survey: Survey) -> None:
+    config, schema = survey.config, survey.schema
+    console.print(
+        f"{config.data.name}: {len(schema.labels)} classes, inputs of shape {schema.encoding['shape']}, "
+        f"{len(survey.shards)} clients."
+    )
+    rows = [["client", "train", "validation", "test", "classes", "commonest label"]]
+    for name, shard in list(survey.shards.items())[:_MOST_ROWS]:
+        by_label = survey.counts[name].reshape(len(schema.labels), -1).sum(1)
+        commonest = (
+            f"{schema.labels[int(by_label.argmax())]} ({by_label.max() / by_label.sum():.0%})"
+        )
+        sizes = (
+            len(shard.train),
+            len(shard.validation),
+            len(shard.test),
+            int((by_label > 0).sum()),
+        )
+        rows.append([name, *map(str, sizes), commonest])
+    print_table(console, rows)
+    if len(survey.shards) > _MOST_ROWS:
+        console.print(f"... and {len(survey.shards) - _MOST_ROWS} more clients.")
+
+    counts = torch.stack(list(survey.counts.values())).sum(0)
+    for position, (bias, values) in enumerate(schema.biases.items()):
+        table = against_labels(counts, position)
+        body = zip(schema.labels[:_MOST_ROWS], table[:, :_MOST_COLUMNS].tolist(), strict=False)
+        console.print(f"Training samples by label and {bias}:")
+        print_table(
+            console,
+            [["label", *values[:_MOST_COLUMNS]], *([label, *map(str, row)] for label, row in body)],
+        )
+        console.print(
+            f"{bias} alone predicts {table.max(0).values.sum() / table.sum():.1%} of the labels, against "
+            f"{table.sum(1).max() / table.sum():.1%} for the commonest label. "
+            f"{int(table[conflicting_cells(counts, position)].sum()):,} samples go against it."
+        )
+        if tiny := int((table < TINY_GROUP).sum()):
+            console.print(
+                f"Warning: {tiny} of {table.numel()} groups have under {TINY_GROUP} training samples."
+            )
+    for note in survey.notes:
+        console.print(note)
+    console.print("The settings and the data are fine.")

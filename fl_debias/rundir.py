@@ -1,0 +1,175 @@
+"""The run folder: where each file lives, and how it is opened, locked and archived."""
+
+import fcntl
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fl_debias import storage
+from fl_debias.config.layers import read_file
+from fl_debias.config.model import Config
+from fl_debias.config.resolve import combine, to_yaml
+from fl_debias.errors import RunError, UserError
+from fl_debias.storage import Json
+
+STAGES = ("global", "pruned", "finetuned")
+TRAINING_PHASES = ("warm-up", "train")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.progress_file = self.path / "progress.json"
+        self.roster_file = self.path / "federation.json"
+        self.report_file = self.path / "report.html"
+        self.log_file = self.path / "flower.log"
+        self.checkpoints = self.path / "checkpoints"
+        self.models = self.path / "models"
+        self.results = self.path / "results"
+        self.clients = self.path / "clients"  # in simulation, the clients' own disks
+
+    @classmethod
+    def create(cls, path: Path, config: Config) -> "RunFolder":
+        folder = cls(path)
+        cls.require_vacant(path)
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            with folder.lock():
+                cls.require_vacant(path)
+                folder.write_config(config)
+        except (OSError, RunError) as error:
+            raise UserError(f"Cannot make the run folder {path}: {error}") from error
+        return folder
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        folder = cls(path)
+        if not folder.config_file.is_file():
+            raise UserError(f"{path} is not a run folder: it has no config.yaml.")
+        return folder
+
+    @classmethod
+    def require_vacant(cls, path: Path) -> None:
+        folder = cls(path)
+        if folder.config_file.exists() and folder.summary_file.exists():
+            raise UserError(
+                f"{path} already holds a run. Choose another --out, or use `fl-debias resume`."
+            )
+        is_file = folder.path.is_file()
+        if is_file or any(not p.name.startswith(".") for p in folder.path.glob("*")):
+            raise UserError(
+                f"{path} already exists and is not an empty folder. Choose another --out."
+            )
+
+    @staticmethod
+    def new_path(name: str) -> Path:
+        stem = f"{storage.file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+        suffixes = ("", *(f"-{number}" for number in range(2, 1000)))
+        return next(p for s in suffixes if not (p := Path("runs", stem + s)).exists())
+
+    @contextmanager
+    def lock(self, name: str = "server", patience: float = 0) -> Iterator[None]:
+        """Held while the folder is written. The system frees it when its holder dies."""
+        deadline = time.monotonic() + patience
+        with (self.path / f".{name}.lock").open("a") as file:
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() >= deadline:
+                    raise UserError(f"{self.path} is in use by a run that is still going.")
+                time.sleep(0.2)
+            yield
+
+    def config(self) -> Config:
+        return combine(read_file(self.config_file), {})
+
+    def write_config(self, config: Config) -> None:
+        storage.write_bytes(self.config_file, to_yaml(config).encode())
+        self.set_status("starting")
+
+    def summary(self) -> Json:
+        if not self.summary_file.exists():
+            return {"status": "starting", "stages": {}}
+        return storage.read_json(self.summary_file)
+
+    def set_status(self, status: str, error: str | None = None) -> None:
+        summary = self.summary() | {"status": status, "error": error}
+        storage.write_json(self.summary_file, summary)
+
+    def rounds_done(self) -> int:
+        return max((int(p.stem) for p in self.checkpoints.glob("train/[0-9]*")), default=0)
+
+    def result(self, name: str) -> Json | None:
+        path = self.results / f"{name}.json"
+        return storage.read_json(path) if path.exists() else None
+
+    def write_result(self, name: str, result: Json) -> None:
+        storage.write_json(self.results / f"{name}.json", result)
+
+    def metrics(self) -> list[Json]:
+        lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def archive(self, keep_global: bool) -> Path:
+        """Copy the results to earlier/N, then clear what is about to be made anew."""
+        earlier = self.path / "earlier"
+        target = earlier / str(1 + max((int(p.name) for p in earlier.glob("[0-9]*")), default=0))
+        partial = earlier / ".partial"
+        personal = list(self.clients.glob("*/personal"))
+        files = (
+            self.config_file,
+            self.summary_file,
+            self.metrics_file,
+            self.roster_file,
+            self.report_file,
+        )
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            for source in filter(Path.exists, (*files, self.models, self.results, *personal)):
+                copy = shutil.copytree if source.is_dir() else shutil.copy2
+                copy(source, partial / source.relative_to(self.path))
+            partial.rename(target)
+        except OSError as error:
+            raise RunError(f"Cannot keep the earlier results in {earlier}: {error}") from error
+
+        self.set_status("starting")
+        kept = ("global", "analysis") if keep_global else ()
+        for folder in (self.results, self.models, *personal):
+            for path in folder.glob("*"):
+                if path.stem not in kept:
+                    path.unlink()
+        for phase in self.checkpoints.glob("*"):
+            if phase.name not in TRAINING_PHASES:
+                shutil.rmtree(phase)
+        MetricsLog(self).keep(TRAINING_PHASES)
+        return target
+
+
+class MetricsLog:
+    """metrics.jsonl: a line for each round of each phase. Redoing a round replaces its line."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.metrics_file
+        self.lines = {(row["phase"], row["round"]): json.dumps(row) for row in folder.metrics()}
+
+    def record(self, phase: str, round_: int, values: Json) -> None:
+        start = {"format": storage.FORMAT, "phase": phase, "round": round_}
+        known = json.loads(self.lines.get((phase, round_), "{}"))
+        self.lines[phase, round_] = json.dumps(start | known | values)
+
+    def keep(self, phases: tuple[str, ...]) -> None:
+        self.lines = {key: line for key, line in self.lines.items() if key[0] in phases}
+        self.write()
+
+    def write(self) -> None:
+        storage.write_bytes(
+            self.path, "".join(f"{line}\n" for line in self.lines.values()).encode()
+        )

@@ -1,0 +1,66 @@
+"""Have every client score a finished model, and store the model and its result."""
+
+from bise_pruning.cost import count_macs, count_parameters
+from bise_pruning.structure import Plan
+from fl_debias.metrics import add_up
+from fl_debias.models.build import example_inputs
+from fl_debias.models.saved import SavedModel
+from fl_debias.models.split import SplitModel
+from fl_debias.rundir import STAGES
+from fl_debias.tensors import Tensors, snapshot
+from fl_debias.wire import Packet
+from strategies.checks import require_scores
+from strategies.session import Session
+
+
+class Evaluator:
+    def __init__(self, session: Session, versions: dict[str, int]) -> None:
+        self.session, self.versions = session, versions
+        self.groups: Tensors | None = None  # lets clients balance the bias when they calibrate
+
+    def is_done(self, name: str) -> bool:
+        return self.session.folder.result(name) is not None
+
+    def evaluate(self, name: str, model: SplitModel, plan: Plan) -> None:
+        """`name` is a stage, or a baseline, which is neither stored nor personalised."""
+        if self.is_done(name):
+            return
+        session, weights, is_stage = self.session, snapshot(model.eval()), name in STAGES
+        if is_stage:
+            SavedModel(session.config.model, session.schema, weights, plan).save(
+                session.folder.models / name
+            )
+
+        sections = {"model": weights} | ({"groups": self.groups} if self.groups else {})
+        fields = {"stage": name, "plan": plan, "personalize": is_stage}
+        requests = {
+            client: Packet(
+                fields | {"version": self.versions.get(client), "late": client in session.late},
+                sections,
+            )
+            for client in session.everyone
+        }
+
+        def check(client: str, reply: Packet) -> None:
+            require_scores(reply, session.schema.group_shape, session.sizes[client])
+
+        totals: Tensors = {}
+        clients = {}
+        for client, reply in session.federation.ask(
+            "evaluate.stage", requests, f"Scoring '{name}'", check
+        ):
+            counts = reply.sections["counts"]
+            totals = add_up([totals, counts])
+            clients[client] = {
+                key: counts[key].reshape(2, -1).sum(1).tolist()
+                for key in ("personal", "test")
+                if key in counts
+            }
+        result = {
+            "counts": {key: table.tolist() for key, table in totals.items()},
+            "clients": {client: clients[client] for client in session.sizes if client in clients},
+            "late": session.late,
+            "parameters": count_parameters(model),
+            "macs": count_macs(model, example_inputs(session.schema)),
+        }
+        session.folder.write_result(name, result)

@@ -1,0 +1,56 @@
+"""A grid that runs the real ClientApp in this process. A test holds it equal to `flwr run`."""
+
+import uuid
+
+from flwr.app import Context, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from clients.app import app
+from fl_debias.config.layers import read_overrides
+from fl_debias.config.resolve import resolve
+from fl_debias.preflight import survey
+from fl_debias.rundir import RunFolder
+from strategies.nodes import wait_for_nodes
+from strategies.pipeline import run_experiment
+
+
+class LocalGrid:
+    """`intercept(message, reply)` may watch, replace or drop (None) a reply, or raise."""
+
+    def __init__(self, nodes, intercept=None):
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        self.configs = {
+            9000 - 7 * index: {"partition-id": index, "num-partitions": nodes}
+            for index in range(nodes)
+        }
+        self.intercept = intercept or (lambda message, reply: reply)
+        self.replies = {}
+
+    def get_node_ids(self):
+        return list(self.configs)
+
+    def push_messages(self, messages):
+        for message in messages:
+            message.metadata.__dict__["_message_id"] = str(uuid.uuid4())
+            node = message.metadata.dst_node_id
+            context = Context(1, node, self.configs[node], RecordDict(), {})
+            if (reply := self.intercept(message, app(message, context))) is not None:
+                self.replies[message.metadata.message_id] = reply
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, message_ids):
+        return [self.replies.pop(id_) for id_ in reversed(message_ids) if id_ in self.replies]
+
+
+def prepare(out, *settings, preset="demo"):
+    return RunFolder.create(out, survey(resolve(preset, read_overrides(settings))).config)
+
+
+def finish(folder, intercept=None):
+    grid = LocalGrid(folder.config().clients, intercept)
+    run_experiment(grid, wait_for_nodes(grid, None), folder)
+    return folder
+
+
+def run(out, *settings, preset="demo", intercept=None):
+    return finish(prepare(out, *settings, preset=preset), intercept)
