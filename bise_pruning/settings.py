@@ -22,29 +22,29 @@ class Settings(BaseModel):
 class SearchSettings(Settings):
     schedule: Literal["sampled", "epochs"] = "sampled"
     """Draw batches in proportion to the weights, or pass over all the data with weighted losses."""
-    steps: int = Field(100, ge=1)
+    steps: int = Field(default=100, ge=1)
     """Mask steps of the `sampled` schedule."""
-    epochs: int = Field(100, ge=1)
+    epochs: int = Field(default=100, ge=1)
     """Passes of the `epochs` schedule."""
-    batch_size: int = Field(256, ge=2)
+    batch_size: int = Field(default=256, ge=2)
     """Samples in a mask step."""
     weighting: Weighting = "group"
     """Equal weight for each group, the paper's aligned-or-conflicting weights, or none."""
-    gamma: float = Field(1.0, ge=0)
+    gamma: float = Field(default=1.0, ge=0)
     """Weight of the mutual information between the bias and its probe."""
     gates: Literal["random", "hard"] = "random"
     """While searching, open a gate with probability sigmoid(logit / tau), or when logit >= 0."""
-    initial_logit: float = Field(2.0, ge=0)
+    initial_logit: float = Field(default=2.0, ge=0)
     """Where every mask logit starts."""
-    halvings: int = Field(4, ge=0, le=30)
+    halvings: int = Field(default=4, ge=0, le=30)
     """The search has this many equal stages; tau starts at 1 and halves after each."""
     optimizer: Literal["adam", "sgd"] = "adam"
     """For the mask logits. SGD has momentum 0.9 and weight decay 1e-4."""
-    lr: float | None = Field(None, gt=0)
+    lr: float | None = Field(default=None, gt=0)
     """By default 0.01 for SGD, and for Adam 20 divided by the number of steps."""
-    probe_lr: float = Field(0.1, gt=0)
+    probe_lr: float = Field(default=0.1, gt=0)
     """SGD rate of the bias probes."""
-    probe_epochs: int = Field(10, ge=0)
+    probe_epochs: int = Field(default=10, ge=0)
     """Passes that train the probes first; with `epochs`, again after each change of tau."""
     select: Literal["last", "best"] = "last"
     """Keep the last masks, or those that score best on validation data."""
@@ -84,13 +84,13 @@ class SearchSettings(Settings):
 
 
 class FinetuneSettings(Settings):
-    steps: int = Field(300, ge=1)
+    steps: int = Field(default=300, ge=1)
     """Steps, on batches drawn in proportion to the weights."""
-    batch_size: int = Field(100, ge=2)
+    batch_size: int = Field(default=100, ge=2)
     """Samples in a step."""
     optimizer: Literal["sgd", "adam"] = "sgd"
     """SGD has momentum 0.9."""
-    lr: float = Field(0.01, gt=0)
+    lr: float = Field(default=0.01, gt=0)
     """The first step's rate; it falls to zero along a cosine."""
-    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """Share of each target that is spread over all classes."""

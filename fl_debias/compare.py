@@ -1,6 +1,7 @@
 """Run a grid of settings times seeds. Each cell is an ordinary run folder, so a grid resumes."""
 
 import itertools
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -40,16 +41,14 @@ def plan(
         raise UserError("Give the seeds once: --seeds or seed=.")
     seed_values = _alternatives(seeds) if seeds else axes.pop("seed", [None])
     extras = [read_overrides(shlex.split(case)) for case in cases] or [{}]
-    grid = list(
-        itertools.islice(itertools.product(*axes.values(), extras, seed_values), MAX_CELLS + 1)
-    )
-    if len(grid) > MAX_CELLS:
+    if math.prod(map(len, [*axes.values(), extras, seed_values])) > MAX_CELLS:
         raise UserError(f"The grid has more cells than the limit of {MAX_CELLS}.")
 
     cells: list[Cell] = []
     refusals: dict[str, UnusedSetting] = {}
     effective: set[str] = set()
-    for *values, extra, seed in grid:
+    points = itertools.product(*axes.values())
+    for values, extra, seed in itertools.product(points, extras, seed_values):
         given = dict(zip(axes, values, strict=True)) | extra | ({"seed": seed} if seed else {})
         config = _resolve_leniently(experiment, given, refusals)
         effective |= given.keys()

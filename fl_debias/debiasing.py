@@ -15,7 +15,7 @@ Baseline = Literal["random", "magnitude", "last-layer", "finetune-only", "reweig
 class FinetuneStage(FinetuneSettings):
     enabled: bool = True
     """Fine-tune the pruned model."""
-    rounds: int = Field(30, ge=1)
+    rounds: int = Field(default=30, ge=1)
     """In a federation, the steps are spread over this many rounds."""
     augment: Augmentation = "none"
     """Random changes to the images."""
@@ -37,16 +37,16 @@ class BiseSettings(SearchSettings):
     where: Literal["federated", "central"] = "federated"
     """On the clients, or on data that the operator holds."""
     data_path: AbsolutePath | None = None
-    """The operator's data, in the form of `data.path`. A simulation pools its clients' without it."""
+    """The operator's data, in the form of `data.path`. Without it, a simulation pools its own."""
     bias_labels: bool = True
     """If false, or if there are none, a briefly trained model's predictions stand in for them."""
-    identifier_rounds: int = Field(1, ge=1)
+    identifier_rounds: int = Field(default=1, ge=1)
     """Rounds of one local epoch that train that model."""
     augment: Augmentation = "none"
     """Random changes to the images during the search."""
     baselines: Annotated[list[Baseline], Listed] = ["random", "magnitude"]
     """Any of `random`, `magnitude`, `last-layer`, `finetune-only` and `reweighted`."""
-    reweighted_factor: int = Field(3, ge=1)
+    reweighted_factor: int = Field(default=3, ge=1)
     """Training from scratch gets this many times fine-tuning's steps and rounds."""
     finetune: FinetuneStage = FinetuneStage()
 

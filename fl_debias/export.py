@@ -29,7 +29,7 @@ def export(
     format_ = format_ or (by_suffix.get(out.suffix.lower()) if out else "torch")
     if format_ not in FORMATS:
         raise UserError(
-            "The format must be onnx or torch: pass --format, or an --out that ends in .onnx or .pt2."
+            "Pass --format onnx or --format torch, or an --out ending in .onnx or .pt2."
         )
     stage = pick_stage(folder, stage)
     model, schema = (

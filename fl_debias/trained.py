@@ -43,7 +43,7 @@ def load_model(
 
 
 def personalize(model: SplitModel, inputs: Tensor, labels: Tensor) -> SplitModel:
-    """A copy of a shared model for a client that joins after training: only its offset is fitted."""
+    """A shared model's copy for a client that joins after training: only its offset is fitted."""
     if len(inputs) != len(labels) or len(labels) == 0:
         raise UserError(f"There are {len(inputs)} inputs and {len(labels)} labels.")
     if labels.min() < 0 or labels.max() >= model.head.out_features:

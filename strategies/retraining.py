@@ -1,4 +1,4 @@
-"""Plain averaging of local training: fine-tuning, the baselines that retrain, and the identifier."""
+"""Plain averaging of local training: fine-tuning, baselines that retrain, and the identifier."""
 
 from bise_pruning.structure import Plan
 from fl_debias.debiasing import prepare_retraining

@@ -1,4 +1,4 @@
-"""Fit a copy of PRBM for inference. Training's own PRBM must stay slow, or the shared model suffers."""
+"""Fit a copy of PRBM for inference. Training's own must stay slow, or the shared model suffers."""
 
 import torch
 from pydantic import Field
@@ -13,9 +13,9 @@ from fl_debias.settings import Settings
 class CalibrationSettings(Settings):
     enabled: bool | None = None
     """Fit each client's feature offset to its training data. By default: wherever PRBM is on."""
-    samples: int = Field(1000, ge=1)
+    samples: int = Field(default=1000, ge=1)
     """The most training samples that a fit uses."""
-    ridge: float = Field(1e-4, gt=0)
+    ridge: float = Field(default=1e-4, gt=0)
     """Weight of the squared change in the logits, which keeps absent classes finite."""
 
 

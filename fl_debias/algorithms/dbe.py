@@ -19,9 +19,9 @@ class DbeSettings(Settings):
     """Train a private vector that is added to the features."""
     mean_regularization: bool = True
     """Pull the client's running feature mean towards the consensus mean."""
-    kappa: float = Field(1.0, ge=0)
+    kappa: float = Field(default=1.0, ge=0)
     """Weight of that pull."""
-    momentum: float = Field(1.0, gt=0, le=1)
+    momentum: float = Field(default=1.0, gt=0, le=1)
     """The paper's mu: the share of each batch in the running mean."""
     distance: Literal["mse", "squared-norm"] = "mse"
     """Half the mean squared difference, as in the authors' code, or its plain sum."""

@@ -10,7 +10,7 @@ from fl_debias.models.split import SplitModel
 
 
 class DittoSettings(Settings):
-    mu: float = Field(0.1, ge=0)
+    mu: float = Field(default=0.1, ge=0)
     """The personal loss gains mu / 2 times the squared distance to the global weights."""
 
 

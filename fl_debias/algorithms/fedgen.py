@@ -22,11 +22,11 @@ NOISE, HIDDEN = 32, 256
 
 
 class FedGenSettings(Settings):
-    mu: float = Field(1.0, ge=0)
+    mu: float = Field(default=1.0, ge=0)
     """Weight of the loss on generated features."""
-    generator_steps: int = Field(100, ge=1)
+    generator_steps: int = Field(default=100, ge=1)
     """Adam steps that the server gives the generator each round."""
-    generator_lr: float = Field(0.005, gt=0)
+    generator_lr: float = Field(default=0.005, gt=0)
     """Their rate."""
 
 

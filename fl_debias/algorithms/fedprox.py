@@ -11,7 +11,7 @@ from fl_debias.tensors import Tensors
 
 
 class FedProxSettings(Settings):
-    mu: float = Field(0.01, ge=0)
+    mu: float = Field(default=0.01, ge=0)
     """The loss gains mu / 2 times the squared distance to the global weights."""
 
 

@@ -8,7 +8,7 @@ from fl_debias.models.split import SplitModel
 
 
 class FedRepSettings(Settings):
-    head_epochs: int = Field(1, ge=1)
+    head_epochs: int = Field(default=1, ge=1)
     """Epochs of the head in each round."""
 
 

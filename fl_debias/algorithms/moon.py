@@ -13,9 +13,9 @@ from fl_debias.tensors import Tensors
 
 
 class MoonSettings(Settings):
-    mu: float = Field(1.0, ge=0)
+    mu: float = Field(default=1.0, ge=0)
     """Weight of the contrastive loss."""
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     """Divides the two cosines."""
 
 

@@ -15,19 +15,19 @@ from fl_debias.settings import Listed, Settings
 class TrainSettings(Settings):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The clients' optimiser."""
-    lr: float = Field(0.05, gt=0)
+    lr: float = Field(default=0.05, gt=0)
     """Learning rate; PRBM's too."""
-    momentum: float = Field(0.9, ge=0, lt=1)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
     """For SGD."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Not applied to PRBM."""
-    batch_size: int = Field(32, ge=1)
+    batch_size: int = Field(default=32, ge=1)
     """A smaller client trains on one batch of all it has."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Local passes in a round."""
     drop_last: bool = False
     """Skip each epoch's last, partial batch."""
-    clip: float | None = Field(5.0, gt=0)
+    clip: float | None = Field(default=5.0, gt=0)
     """Largest gradient norm; null for no clipping."""
     schedule: Literal["constant", "cosine", "steps"] = "constant"
     """How the rate changes over the rounds."""

@@ -19,27 +19,27 @@ MAX_CLIENTS = 10_000
 class Config(Settings):
     preset: str | None = None
     """In a file: the preset to start from."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Fixes the data, the partition, the initial weights and every batch."""
-    rounds: int = Field(20, ge=1, le=1_000_000)
+    rounds: int = Field(default=20, ge=1, le=1_000_000)
     """Training rounds."""
-    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    clients: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)
     """By default as many as the partition file names, or else 5."""
-    participation: float = Field(1.0, gt=0, le=1)
+    participation: float = Field(default=1.0, gt=0, le=1)
     """Share of the clients that each training round samples."""
-    late_clients: int = Field(0, ge=0)
+    late_clients: int = Field(default=0, ge=0)
     """The last so many clients join only after training, and calibrate an offset alone."""
-    evaluate_every: int = Field(1, ge=1)
+    evaluate_every: int = Field(default=1, ge=1)
     """Rounds between points on the learning curves."""
     analysis: bool = True
     """Measure MDL and draw t-SNE of the features, in simulation."""
-    quorum: float = Field(1.0, gt=0, le=1)
+    quorum: float = Field(default=1.0, gt=0, le=1)
     """Share of the clients asked that must give a usable reply, or the run fails."""
-    timeout: float | None = Field(None, gt=0)
+    timeout: float | None = Field(default=None, gt=0)
     """Seconds to wait for a client's reply; by default without limit."""
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     """Clients simulated at once. By default one for each core, or four for each GPU."""
-    threads: int = Field(1, ge=1)
+    threads: int = Field(default=1, ge=1)
     """Threads of each worker. Unlike `workers`, this changes results in their last bits."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` uses GPUs where there are any."""

@@ -38,11 +38,11 @@ class DataSettings(Settings):
     """The file or folder to read. MNIST, Fashion-MNIST and CIFAR are downloaded without it."""
     cache: AbsolutePath = Path("data")
     """Where downloads and decoded images go."""
-    rho: float = Field(0.95, gt=0, le=1)
+    rho: float = Field(default=0.95, gt=0, le=1)
     """Share of training samples that follow the planted bias."""
-    second_rho: float = Field(0.95, gt=0, le=1)
+    second_rho: float = Field(default=0.95, gt=0, le=1)
     """The same for the right half of Multi-Color MNIST."""
-    severity: int = Field(4, ge=1, le=5)
+    severity: int = Field(default=4, ge=1, le=5)
     """Of the corruptions, where Corrupted-CIFAR10 is generated."""
     frost: AbsolutePath | None = None
     """A folder of frost photographs for that; without it, a texture is drawn."""
@@ -50,19 +50,19 @@ class DataSettings(Settings):
     """The column to predict."""
     bias: Annotated[list[str], Listed] = []
     """The sensitive or shortcut columns."""
-    image_size: int | None = Field(None, ge=8, le=1024)
+    image_size: int | None = Field(default=None, ge=8, le=1024)
     """Side, in pixels, that image files are resized to."""
     pixels: Literal["symmetric", "unit", "imagenet", "cifar"] = "symmetric"
     """Scale pixels to [-1, 1] or [0, 1], or standardise them as for ImageNet or CIFAR."""
     tokenizer: str | None = None
     """A transformers tokenizer; by default the model's. Without one, texts are bags of words."""
-    max_tokens: int = Field(128, ge=4, le=4096)
+    max_tokens: int = Field(default=128, ge=4, le=4096)
     """Longer texts are cut, for transformers."""
-    share: float = Field(1.0, gt=0, le=1)
+    share: float = Field(default=1.0, gt=0, le=1)
     """Use this share of a benchmark's rows, for a quick look."""
-    validation: float = Field(0.1, ge=0, le=0.5)
+    validation: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the training rows held out for validation, unless the data has such a split."""
-    test: float = Field(0.25, gt=0, le=0.5)
+    test: float = Field(default=0.25, gt=0, le=0.5)
     """Share of all rows held out for testing, unless the data has such a split."""
 
     @property
@@ -84,13 +84,13 @@ class DataSettings(Settings):
 class PartitionSettings(Settings):
     kind: Literal["iid", "dirichlet", "pathological", "file"] = "dirichlet"
     """How rows are dealt to simulated clients."""
-    alpha: float = Field(0.5, gt=0)
+    alpha: float = Field(default=0.5, gt=0)
     """Dirichlet concentration over labels: smaller is more skewed."""
-    classes: int = Field(2, ge=1)
+    classes: int = Field(default=2, ge=1)
     """Classes a client holds in a pathological partition."""
     file: AbsolutePath | None = None
     """A CSV with the columns index, client and, optionally, split. Implies its kind."""
-    min_size: int = Field(10, ge=1)
+    min_size: int = Field(default=10, ge=1)
     """Fewest training rows a client may be dealt."""
     pool: bool = False
     """Merge the official training and test sets and split again, as the DBE paper does."""

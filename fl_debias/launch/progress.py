@@ -57,7 +57,7 @@ def progress_display(folder: RunFolder, console: Console) -> Iterator[Callable[[
         if not folder.progress_file.exists():
             return
         now = storage.read_json(folder.progress_file)
-        title = _PHASES.get(now["phase"], now["phase"])
+        title = _PHASES[now["phase"]]
         is_new = title not in tasks
         if is_new:
             finish_bars()

@@ -52,20 +52,21 @@ def simulate(folder: RunFolder, console: Console) -> None:
 
 
 def start_superlink(tree: ProcessTree) -> None:
-    """On free loopback ports, as the default connection in the tree's FLWR_HOME."""
-    port, control_port = _free_ports(2)
+    """On a free loopback port, as the default connection in the tree's FLWR_HOME."""
+    with socket.create_server(("127.0.0.1", 0)) as vacant:
+        port = vacant.getsockname()[1]
     superlink = tree.start(
         [
             *("flower-superlink", "--insecure", "--simulation"),
             *("--host", "127.0.0.1", "--port", str(port)),
-            *("--control-api-address", f"127.0.0.1:{control_port}"),
             "--disable-runtime-dependency-installation",
         ]
     )
     home = Path(tree.environment["FLWR_HOME"])
     home.mkdir(parents=True, exist_ok=True)
     (home / "config.toml").write_text(
-        f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+        '[superlink]\ndefault = "own"\n'
+        f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     )
     deadline = time.monotonic() + _START_UP_SECONDS
     while superlink.poll() is None and time.monotonic() < deadline:
@@ -105,11 +106,3 @@ def _raise_unless_complete(folder: RunFolder) -> None:
 def _last_error(log: Path) -> str:
     lines = log.read_text(errors="replace").splitlines()[-200:]
     return next((line.strip() for line in reversed(lines) if "Error" in line), "it gave no cause.")
-
-
-def _free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [one.getsockname()[1] for one in sockets]
-    for one in sockets:
-        one.close()
-    return ports

@@ -26,7 +26,7 @@ class ModelSettings(Settings):
     name: str = "compact"
     """`compact`, `cnn`, `bise-convnet`, `mlp`, `resnet18`, `mobilenet-v2`, `transformer`, or your
     own `module:attribute`."""
-    width: float = Field(1.0, gt=0, le=64)
+    width: float = Field(default=1.0, gt=0, le=64)
     """Scales every layer of `compact` and `mlp`."""
     pretrained: str | None = None
     """`imagenet` (torchvision's weights), a .safetensors file or a Hugging Face repository. For

@@ -89,8 +89,8 @@ class Comparison:
     def write(self, out: Path, failures: Mapping[str, str]) -> None:
         storage.write_bytes(out / "comparison.csv", self._csv().encode())
         note = (
-            "Last round, on test data: the mean over seeds, and their standard deviation. Client spread "
-            "is the standard deviation of personalised accuracy across clients."
+            "Last round, on test data: the mean over seeds, and their standard deviation. "
+            "Client spread is the standard deviation of personalised accuracy across clients."
         )
         sections = [
             Section(

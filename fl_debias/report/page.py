@@ -14,7 +14,8 @@ _TEMPLATE = """\
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{{ title }}</title>
 <style>
   body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -40,7 +41,9 @@ _TEMPLATE = """\
 {% for sentence in section.text %}<p>{{ sentence }}</p>{% endfor %}
 {% for warning in section.warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
 <div class="charts">
-{% for description, url in section.charts.items() %}<img alt="{{ description }}" src="{{ url }}">{% endfor %}
+{% for description, url in section.charts.items() %}
+<img alt="{{ description }}" src="{{ url }}">
+{% endfor %}
 </div>
 {% if section.table %}
 <div class="scroll"><table{% if section.prose %} class="prose"{% endif %}>
@@ -48,7 +51,9 @@ _TEMPLATE = """\
 {% for row in section.table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 {% endif %}
-{% if section.code %}<details><summary>Show</summary><pre>{{ section.code }}</pre></details>{% endif %}
+{% if section.code %}
+<details><summary>Show</summary><pre>{{ section.code }}</pre></details>
+{% endif %}
 {% endfor %}
 </html>
 """

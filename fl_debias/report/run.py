@@ -80,7 +80,10 @@ def _heat_maps(results: dict[str, Json], schema: Schema) -> Iterator[Section]:
                     title, (hits / totals).numpy(), schema.labels, values
                 )
         if drawn:
-            text = "Percent correct on test data. A model that leans on the shortcut is blue only where label and bias go together."
+            text = (
+                "Percent correct on test data. A model that leans on the shortcut is blue only "
+                "where label and bias go together."
+            )
             yield Section(f"Accuracy by label and {bias}", [text], charts=drawn)
 
 

@@ -13,8 +13,8 @@ _MOST_ROWS, _MOST_COLUMNS = 50, 16
 def print_survey(console: Console, survey: Survey) -> None:
     config, schema = survey.config, survey.schema
     console.print(
-        f"{config.data.name}: {len(schema.labels)} classes, inputs of shape {schema.encoding['shape']}, "
-        f"{len(survey.shards)} clients."
+        f"{config.data.name}: {len(schema.labels)} classes, "
+        f"inputs of shape {schema.encoding['shape']}, {len(survey.shards)} clients."
     )
     rows = [["client", "train", "validation", "test", "classes", "commonest label"]]
     for name, shard in list(survey.shards.items())[:_MOST_ROWS]:
@@ -43,13 +43,13 @@ def print_survey(console: Console, survey: Survey) -> None:
             [["label", *values[:_MOST_COLUMNS]], *([label, *map(str, row)] for label, row in body)],
         )
         console.print(
-            f"{bias} alone predicts {table.max(0).values.sum() / table.sum():.1%} of the labels, against "
-            f"{table.sum(1).max() / table.sum():.1%} for the commonest label. "
+            f"{bias} alone predicts {table.max(0).values.sum() / table.sum():.1%} of the "
+            f"labels, against {table.sum(1).max() / table.sum():.1%} for the commonest label. "
             f"{int(table[conflicting_cells(counts, position)].sum()):,} samples go against it."
         )
         if tiny := int((table < TINY_GROUP).sum()):
             console.print(
-                f"Warning: {tiny} of {table.numel()} groups have under {TINY_GROUP} training samples."
+                f"Warning: {tiny} of {table.numel()} groups have under {TINY_GROUP} samples."
             )
     for note in survey.notes:
         console.print(note)

@@ -46,19 +46,20 @@ def verdict(summary: Json) -> list[str]:
     """What each stage did, in a sentence."""
     stages = summary["stages"]
     start = stages["global"]
-    own = f"Clients' own models get {percent(start['personalized_accuracy'])} of their test data right"
-    floor = f"always answering a client's commonest label gets {percent(summary['commonest_label_accuracy'])}"
     if "pruned" not in stages or start["balanced_accuracy"] is None:
-        shared = (
-            ""
-            if start["accuracy"] is None
-            else f", and the global model {percent(start['accuracy'])}"
+        shared = f", and the global model {percent(start['accuracy'])}" * (
+            start["accuracy"] is not None
         )
-        return [f"{own}{shared}; {floor}."]
+        return [
+            f"Clients' own models get {percent(start['personalized_accuracy'])} of their test "
+            f"data right{shared}. Always answering a client's commonest label gets "
+            f"{percent(summary['commonest_label_accuracy'])}."
+        ]
     pruned = stages["pruned"]
     sentences = [
-        f"Pruning removed {1 - pruned['parameters'] / start['parameters']:.0%} of the parameters and "
-        f"{1 - pruned['macs'] / start['macs']:.0%} of the arithmetic, and {_change(start, pruned)}."
+        f"Pruning removed {1 - pruned['parameters'] / start['parameters']:.0%} of the parameters "
+        f"and {1 - pruned['macs'] / start['macs']:.0%} of the arithmetic, "
+        f"and {_change(start, pruned)}."
     ]
     if "finetuned" in stages:
         sentences.append(f"Fine-tuning then {_change(pruned, stages['finetuned'])}.")
