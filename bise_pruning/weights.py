@@ -34,8 +34,15 @@ def against_labels(counts: Tensor, bias: int) -> Tensor:
 
 
 def conflicting_cells(counts: Tensor, bias: int) -> Tensor:
-    """Which (label, bias value) pairs are rarer than independence predicts."""
+    """Which (label, bias value) pairs go against the shortcut.
+
+    Where most of each label has a value of its own, all its other values. Otherwise, the pairs
+    that are rarer than independence predicts.
+    """
     table = against_labels(counts, bias)
+    usual = 2 * table > table.sum(1, keepdim=True)
+    if (usual.sum(0) == 1).all() and (usual.sum(1) == 1).all():
+        return ~usual
     return table * table.sum() < table.sum(1, keepdim=True) * table.sum(0, keepdim=True)
 
 

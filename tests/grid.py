@@ -2,16 +2,32 @@
 
 import uuid
 
+import torch
 from flwr.app import Context, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from clients.app import app
+from fl_debias import storage
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.preflight import survey
 from fl_debias.rundir import RunFolder
 from strategies.nodes import wait_for_nodes
 from strategies.pipeline import run_experiment
+
+TRAINING = ("rounds=3", "clients=3", "model.width=0.25", "analysis=false")
+TRAINING_ONLY = (*TRAINING, "bise.enabled=false")
+QUICK = (
+    *TRAINING,
+    *(
+        "bise.steps=4",
+        "bise.batch_size=48",
+        "bise.lr=1",
+        "bise.probe_epochs=1",
+        "bise.baselines=[]",
+    ),
+    *("bise.finetune.steps=6", "bise.finetune.rounds=3"),
+)
 
 
 class LocalGrid:
@@ -54,3 +70,15 @@ def finish(folder, intercept=None):
 
 def run(out, *settings, preset="demo", intercept=None):
     return finish(prepare(out, *settings, preset=preset), intercept)
+
+
+def weights(folder, stage="global"):
+    return storage.read_tensors(folder.models / f"{stage}.safetensors")[0]
+
+
+def same(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+def private_state(folder, client="0"):
+    return storage.read_tensors(max((folder.clients / client).glob("state-*")))[0]

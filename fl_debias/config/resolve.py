@@ -1,5 +1,6 @@
 """Combine a preset, a file and overrides into one checked Config."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -153,6 +154,9 @@ def _check(model: type[M], values: dict[str, Any], prefix: str = "") -> M:
         problem = error.errors()[0]
         key = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
         cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if problem["type"] == "literal_error":
+            choices = re.findall(r"'([^']+)'", problem["ctx"]["expected"])
+            cause = f"it is unknown. {did_you_mean(str(problem['input']), choices)}"
         raise UserError(f"The setting {key}={problem['input']} is not valid: {cause}") from None
 
 

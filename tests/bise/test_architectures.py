@@ -1,0 +1,219 @@
+"""Pruned equals gated, for every family, under random masks."""
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torchvision import models
+from torchvision.models.convnext import CNBlockConfig
+from torchvision.models.resnet import Bottleneck
+
+from bise_pruning import BiseError
+from bise_pruning.analysis import find_structure
+from bise_pruning.calling import logits_of
+from bise_pruning.cost import count_macs, count_parameters
+from bise_pruning.gates import GatedModel
+from bise_pruning.structure import ChannelGroup, Slice, Structure
+from bise_pruning.surgery import remove
+from fl_debias.models import small
+
+BERT = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+}
+
+
+def narrow_classifier(model, features):
+    """The published classifiers of AlexNet and VGG would cost the test a gigabyte."""
+    model.classifier = nn.Sequential(nn.Linear(features, 32), nn.ReLU(), nn.Linear(32, 10))
+    return model
+
+
+def without_weights(build):
+    with torch.device("meta"):
+        return build()
+
+
+# Name -> how to build it, and the side of its images; None for text.
+FAMILIES = {
+    "mlp": (lambda: small.mlp([3, 8, 8], 10, 1), 8),
+    "cnn": (lambda: small.cnn([3, 28, 28], 10), 28),
+    "compact": (lambda: small.compact([3, 28, 28], 10, 1), 28),
+    "bise-convnet": (lambda: small.bise_convnet([3, 12, 12], 10), 12),
+    "resnet18": (models.resnet18, 32),
+    "bottleneck-resnet": (lambda: models.ResNet(Bottleneck, [1, 2, 1, 1]), 32),
+    "resnext": (lambda: models.ResNet(Bottleneck, [1, 1, 1, 1], groups=8, width_per_group=4), 32),
+    "mobilenet-v2": (models.mobilenet_v2, 32),
+    "mobilenet-v3": (models.mobilenet_v3_small, 32),
+    "mnasnet": (models.mnasnet0_5, 32),
+    "efficientnet": (models.efficientnet_b0, 32),
+    "regnet": (models.regnet_y_400mf, 32),
+    "shufflenet": (models.shufflenet_v2_x0_5, 32),
+    "squeezenet": (models.squeezenet1_1, 32),
+    "densenet": (lambda: models.DenseNet(8, (2, 3, 2), 16), 32),
+    "googlenet": (lambda: models.googlenet(aux_logits=False, init_weights=False), 32),
+    "inception": (lambda: models.inception_v3(aux_logits=False, init_weights=False), 75),
+    "alexnet": (
+        lambda: narrow_classifier(without_weights(models.alexnet), 9216).to_empty(device="cpu"),
+        64,
+    ),
+    "vgg": (
+        lambda: narrow_classifier(without_weights(models.vgg11_bn), 25088).to_empty(device="cpu"),
+        32,
+    ),
+    "convnext": (
+        lambda: models.ConvNeXt(
+            [CNBlockConfig(16, 32, 2), CNBlockConfig(32, None, 2)], layer_scale=1, num_classes=10
+        ),
+        32,
+    ),
+    "vit": (lambda: models.VisionTransformer(16, 4, 2, 2, 16, 64, num_classes=10), 16),
+    "swin": (
+        lambda: models.SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], num_classes=10),
+        32,
+    ),
+    "bert": (
+        lambda: transformers.BertForSequenceClassification(transformers.BertConfig(**BERT)),
+        None,
+    ),
+    "roberta": (
+        lambda: transformers.RobertaForSequenceClassification(transformers.RobertaConfig(**BERT)),
+        None,
+    ),
+    "distilbert": (
+        lambda: transformers.DistilBertForSequenceClassification(
+            transformers.DistilBertConfig(
+                vocab_size=50, dim=32, n_layers=2, n_heads=4, hidden_dim=48
+            )
+        ),
+        None,
+    ),
+}
+
+
+@torch.no_grad()
+def enliven(model):
+    """Weights under which every unit matters, and BatchNorm statistics that are far from 0 and 1."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            nn.init.normal_(module.weight, std=module.weight[0].numel() ** -0.5)
+            if module.bias is not None:
+                nn.init.normal_(module.bias, std=0.2)
+        elif isinstance(module, nn.BatchNorm2d):
+            module.weight.uniform_(0.8, 1.6)
+            module.bias.normal_(std=0.3)
+            module.running_mean.normal_(std=0.3)
+            module.running_var.uniform_(0.6, 1.5)
+    return model.eval()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pruned_equals_gated(family):
+    build, side = FAMILIES[family]
+    if side:
+        example = torch.randn(2, 3, side, side)
+    else:
+        example = {
+            "input_ids": torch.randint(3, 50, (2, 9)),
+            "attention_mask": (torch.arange(9) < torch.tensor([[9], [6]])).long(),
+        }
+    model = enliven(build())
+    structure = find_structure(model, example)
+    gated, unpruned = GatedModel(model, structure), logits_of(model, example)
+
+    @settings(max_examples=3)
+    @given(st.integers(0, 2**31), st.floats(0.4, 0.8))
+    def holds(seed, removed):
+        generator = torch.Generator().manual_seed(seed)
+        mask = structure.mask(torch.rand(structure.units, generator=generator) - removed)
+        pruned = remove(model, structure, mask, example)
+        output = logits_of(pruned, example)
+        torch.testing.assert_close(output, gated(example, mask)[0], atol=1e-4, rtol=0)
+        assert (output - unpruned).abs().max() > 1e-2
+        assert count_parameters(pruned) < 0.9 * count_parameters(model)
+
+    holds()
+    if side is None:
+        assert (
+            sum(group.name.endswith("(heads)") and group.size == 4 for group in structure.groups)
+            == 2
+        )
+
+
+def test_kept_weights_are_bit_identical():
+    example = torch.randn(2, 3, 8, 8)
+    layers = (
+        nn.Conv2d(3, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d((1, 2)),
+        nn.Flatten(),
+        nn.Linear(8, 2),
+    )
+    model = enliven(nn.Sequential(*layers))
+    pruned = remove(
+        model, find_structure(model, example), torch.tensor([True, False, False, True]), example
+    )
+    for name, kept in pruned.state_dict().items():
+        original = model.state_dict()[name]
+        if name == "5.weight":
+            original = original[:, [0, 1, 6, 7]]
+        elif original.shape[:1] == (4,):
+            original = original[[0, 3]]
+        assert torch.equal(kept, original), name
+    assert count_macs(pruned, example) == 6 * 6 * 27 * 2 + 4 * 2
+
+
+class Between(nn.Module):
+    def __init__(self, operation):
+        super().__init__()
+        self.first, self.operation = nn.Conv2d(3, 8, 1), operation
+        self.second, self.head = nn.Conv2d(8, 6, 1), nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.head(self.second(self.operation(self.first(x))).relu().mean((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("operation", "reason"),
+    [
+        (nn.GroupNorm(2, 8), "group_norm"),
+        (nn.LayerNorm([8, 4, 4]), "layer_norm"),
+        (nn.Conv2d(8, 8, 1, groups=2), "grouped convolution"),
+        (nn.Softmax(dim=1), "softmax"),
+        (lambda x: x - x.mean(1, keepdim=True), "mean"),
+        (lambda x: x.view(-1, 8, 4, 4), "number of channels"),
+        (lambda x: x * torch.arange(8.0).view(8, 1, 1), "cannot be removed"),
+    ],
+)
+def test_what_cannot_be_removed_exactly_is_left_whole_and_listed(operation, reason):
+    structure = find_structure(Between(operation), torch.randn(2, 3, 4, 4))
+    assert [group.name for group in structure.groups] == ["second"]
+    assert reason in structure.left_whole["first"]
+
+
+def test_every_layer_keeps_a_channel():
+    structure = find_structure(Between(nn.PReLU(8)), torch.randn(2, 3, 4, 4))
+    assert structure.kept(structure.mask(-1 - torch.rand(14))) == {
+        "first": (1, 8),
+        "second": (1, 6),
+    }
+
+
+def test_removal_is_verified():
+    every = list(range(8))
+    wrong = ChannelGroup(
+        "first", 8, [Slice("first", "out", every, every), Slice("second", "in", every, every)]
+    )
+    with pytest.raises(BiseError, match="differs from the gated"):
+        remove(
+            Between(nn.Softmax(dim=1)),
+            Structure("head", [wrong]),
+            torch.arange(8) < 4,
+            torch.randn(2, 3, 4, 4),
+        )
