@@ -13,8 +13,8 @@ from bise_pruning.objective import mutual_information, weighted_cross_entropy
 from bise_pruning.samples import Samples, draw
 from bise_pruning.weights import GroupWeights
 
-# With the sampled schedule, the probes first train on this many draws.
-PROBE_SAMPLES = 1024
+# With the sampled schedule, the probes first train on this many draws, in small batches.
+PROBE_SAMPLES, PROBE_BATCH = 1024, 100
 
 
 class MaskSearch:
@@ -66,13 +66,14 @@ class MaskSearch:
 
     def train_probes(self) -> None:
         """The masks stand still meanwhile, so each sample's features are computed once."""
-        samples = self.samples
+        samples, batch_size = self.samples, self.settings.batch_size
         if self.settings.schedule == "sampled":
             samples = samples.subset(draw(self.sample_weights, PROBE_SAMPLES))
+            batch_size = min(PROBE_BATCH, batch_size)
         _, features = self._infer(samples)
         biases = samples.biases.to(features.device)
         for _ in range(self.settings.probe_epochs):
-            for indices in torch.randperm(len(samples)).split(min(100, self.settings.batch_size)):
+            for indices in torch.randperm(len(samples)).split(batch_size):
                 self._probe_loss(features[indices], biases[indices]).backward()
                 self.masks.step_probes()
         self.samples_processed += len(samples)

@@ -122,7 +122,7 @@ def civilcomments(root):
 
 
 def tiny_bert(folder):
-    words = "[PAD] [UNK] [CLS] [SEP] [MASK] awful kind they it said".split() + list(
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "awful", "kind", "they", "it", "said"] + list(
         "abcdefghijklmn"
     )
     config = transformers.BertConfig(

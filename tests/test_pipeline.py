@@ -128,7 +128,13 @@ def test_baselines_and_inferred_bias(tmp_path, where):
 
 def test_harmful_pruning_is_reported(tmp_path):
     folder = run(
-        tmp_path, *QUICK, "bise.lr=100", "bise.finetune.enabled=false", "bise.baselines=last-layer"
+        tmp_path,
+        *QUICK,
+        "bise.initial_logit=0",
+        "bise.steps=1",
+        "bise.gamma=1000",
+        "bise.finetune.enabled=false",
+        "bise.baselines=last-layer",
     )
     assert (
         "pruned model is worse than the global one on validation" in folder.report_file.read_text()
@@ -190,7 +196,8 @@ def test_a_late_client_gains_from_calibration_alone(tmp_path):
     assert not list((folder.clients / "4").glob("state-*"))
     joined = personalize(shared, data.train.fetch(torch.arange(len(data.train))), data.train.labels)
     before, after = (
-        (predictions(m, data.test) == data.test.labels).float().mean() for m in (shared, joined)
+        float((predictions(m, data.test) == data.test.labels).float().mean())
+        for m in (shared, joined)
     )
     assert folder.summary()["stages"]["global"]["late_client_accuracy"] == pytest.approx(
         after, abs=0.01
@@ -207,7 +214,7 @@ def test_tiny_clients_with_awkward_names_train_a_batchnorm_model(mnist_folder, t
     settings = [word for word in QUICK if not word.startswith(("clients", "model."))]
     data = (
         f"data.path={mnist_folder}",
-        "data.rho=0.7",
+        "data.rho=0.8",
         "data.validation=0",
         "partition.file=split.csv",
     )
@@ -235,7 +242,7 @@ def test_tiny_clients_with_awkward_names_train_a_batchnorm_model(mnist_folder, t
 def test_each_bise_paper_preset_runs_federated(name, mnist_folder, tmp_path):
     data = tmp_path / "data"
     own = {
-        "biased-mnist": lambda: f"data.path={mnist_folder} data.rho=0.7 data.share=0.06",
+        "biased-mnist": lambda: f"data.path={mnist_folder} data.rho=0.85 data.share=0.15",
         "multicolor-mnist": lambda: f"data.path={mnist_folder} data.rho=0.9",
         "corrupted-cifar10": lambda: (
             f"data.path={layouts.corrupted_cifar(data)} model.pretrained=null"

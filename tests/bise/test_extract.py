@@ -12,6 +12,11 @@ import bise_pruning
 from bise_pruning import BiseError, SearchSettings, extract
 from bise_pruning.analysis import find_structure
 from bise_pruning.baselines import magnitude_mask, random_mask
+from bise_pruning.gates import GatedModel
+from bise_pruning.masks import Masks
+from bise_pruning.samples import Samples
+from bise_pruning.search import MaskSearch
+from bise_pruning.weights import GroupWeights, count_groups
 from tests.grid import same
 
 
@@ -72,12 +77,23 @@ def test_extraction_gives_a_smaller_and_fairer_model(model, options):
     assert result.macs[1] < result.macs[0]
 
 
-def test_the_best_masks_are_chosen_by_the_validation_data(model):
-    x, labels, bias = shortcut_data(500, 0.5, seed=2)
-    last = extract(model, DATA, steps=40, lr=0.2)
-    # Under flipped labels the early, unimproved masks score best.
-    best = extract(model, DATA, steps=40, lr=0.2, validation=TensorDataset(x, 1 - labels, bias))
-    assert unbiased_accuracy(best.model) < unbiased_accuracy(last.model) - 0.1
+def test_the_best_masks_are_those_that_score_best_on_validation(model):
+    structure = find_structure(model, X)
+    gated, masks = (
+        GatedModel(model, structure),
+        Masks(structure.units, 32, [2], SearchSettings(steps=10, lr=0.6, select="best")),
+    )
+    weights = GroupWeights.from_counts(count_groups(Y, B[:, None], (2, 2)))
+    # Flipped labels, so that the last masks are not the best.
+    validation, seen = Samples.from_dataset(TensorDataset(X, 1 - Y, 1 - B)), []
+    search = MaskSearch(gated, masks, Samples.from_dataset(DATA), weights)
+    chosen = search.run(validation, lambda round_, loss, mask: seen.append(mask))
+
+    def score(mask):
+        return float(weights.of(1 - Y, 1 - B[:, None])[gated(X, mask)[0].argmax(1) != Y].sum())
+
+    assert score(chosen) == max(map(score, seen))
+    assert score(chosen) > 2 * score(seen[-1])
 
 
 def test_the_callers_model_and_generator_are_untouched(model):
