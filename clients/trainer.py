@@ -1,7 +1,5 @@
 """The one local loop, which every algorithm runs."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,6 +11,9 @@ from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.data.augment import augmented
 from fl_debias.errors import RunError
 from fl_debias.tensors import Tensors
+
+# Clipping can keep a diverged loss finite. A model that only guesses scores under 10.
+DIVERGED_LOSS = 1000
 
 
 def batches(size: int, settings: TrainSettings) -> list[Tensor]:
@@ -68,7 +69,7 @@ def train_phase(
             optimizer.zero_grad()
 
     mean_loss = float(torch.stack(losses).mean())
-    if not (math.isfinite(mean_loss) and all(weight.isfinite().all() for weight in weights)):
+    if not (mean_loss < DIVERGED_LOSS and all(weight.isfinite().all() for weight in weights)):
         raise RunError(f"its loss diverged ({mean_loss:.3g}). Lower train.lr.")
     return mean_loss, _moments(optimizer) if settings.keep_optimizer else {}
 

@@ -140,7 +140,8 @@ class RunFolder:
         except OSError as error:
             raise RunError(f"Cannot keep the earlier results in {earlier}: {error}") from error
 
-        self.set_status("starting")
+        storage.write_json(self.summary_file, {"status": "starting", "stages": {}})
+        self.report_file.unlink(missing_ok=True)
         kept = ("global", "analysis") if keep_global else ()
         for folder in (self.results, self.models, *personal):
             for path in folder.glob("*"):

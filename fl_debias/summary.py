@@ -5,7 +5,7 @@ import statistics
 import torch
 from torch import Tensor
 
-from bise_pruning.weights import GroupWeights
+from bise_pruning.weights import GroupWeights, against_labels
 from fl_debias import storage
 from fl_debias.metrics import accuracy, group_accuracies, pattern_accuracy, weighted_accuracy
 from fl_debias.rundir import STAGES, MetricsLog, RunFolder
@@ -21,6 +21,7 @@ TITLES = {
     "finetune-only": "fine-tuning without pruning",
     "reweighted": "reweighted training from scratch",
 }
+_TRUSTED_SAMPLES = 30
 _CURVES = ("accuracy", "balanced_accuracy", "worst_group_accuracy", "personalized_accuracy")
 
 
@@ -75,6 +76,12 @@ def _scores(result: Json, training_counts: Tensor | None, weights: GroupWeights 
         scores["weighted_validation_accuracy"] = weighted_accuracy(
             counts.get("validation"), weights
         )
+    if weights and "validation" in counts:
+        sizes = counts["validation"][1]
+        scores["conflicting_validation_samples"] = min(
+            int(against_labels(sizes, bias)[cells].sum())
+            for bias, cells in enumerate(weights.conflicts)
+        )
     if training_counts is not None and training_counts.dim() > 2 and "test" in counts:
         scores["pattern_accuracy"] = pattern_accuracy(counts["test"], training_counts)
     if late := [personal[name] for name in result["late"] if name in personal]:
@@ -88,12 +95,15 @@ def _warnings(scores: dict[str, Json]) -> list[str]:
     key, measure = "weighted_validation_accuracy", "group-weighted accuracy"
     if key not in scores["global"]:
         key, measure = "validation_accuracy", "accuracy"
-    before = scores["global"][key]
+    before, few = scores["global"][key], scores["global"].get("conflicting_validation_samples")
+    caveat = ""
+    if few is not None and few < _TRUSTED_SAMPLES:
+        caveat = f" Only {few} validation samples go against the bias, so this is a rough measure."
     for stage in STAGES[1:]:
         if stage in scores and before is not None and scores[stage][key] < before:
             warnings.append(
                 f"The {TITLES[stage]} model is worse than the global one on validation data: its "
-                f"{measure} is {scores[stage][key]:.1%}, against {before:.1%}."
+                f"{measure} is {scores[stage][key]:.1%}, against {before:.1%}.{caveat}"
             )
     for name in TITLES:
         if name in STAGES or name not in scores or scores[name]["balanced_accuracy"] is None:

@@ -78,9 +78,12 @@ class Training(_WithPlugins):
     def __init__(self, session: Session, model: SplitModel) -> None:
         super().__init__(session, "train", session.config.rounds, model)
         self.notes = {"versions": {}}
-        warm_up = WarmUp(session, model)
-        if warm_up.plugins:
-            self.state = warm_up.run()
+        self.warm_up = WarmUp(session, model)
+
+    def run(self) -> Tensors:
+        if self.warm_up.plugins:
+            self.state = self.warm_up.run()
+        return super().run()
 
     def shared(self) -> Tensors:
         return {k: v for k, v in section("model", self.state).items() if self.algorithm.shares(k)}

@@ -122,9 +122,17 @@ def civilcomments(root):
 
 
 def tiny_bert(folder):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "awful", "kind", "they", "it", "said"] + list(
-        "abcdefghijklmn"
-    )
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "awful",
+        "kind",
+        "they",
+        *"abcdefghijklmn",
+    ]
     config = transformers.BertConfig(
         vocab_size=len(words),
         hidden_size=16,

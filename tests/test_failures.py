@@ -153,9 +153,10 @@ def test_within_the_quorum_a_bad_reply_is_only_left_out(tmp_path):
     assert all(tensor.isfinite().all() for tensor in weights(folder).values())
 
 
-def test_a_diverged_loss_is_named(tmp_path):
+@pytest.mark.parametrize("recipe", ["train.lr=1e12 train.clip=null", "train.lr=100"])
+def test_a_diverged_loss_is_named(tmp_path, recipe):
     with pytest.raises(RunError, match=r"loss diverged.*train\.lr"):
-        run(tmp_path, *TRAINING_ONLY, "train.lr=1e12", "train.clip=null")
+        run(tmp_path, *TRAINING_ONLY, *recipe.split())
 
 
 def test_an_exceptions_text_stays_on_the_client(tmp_path, monkeypatch):

@@ -100,7 +100,7 @@ def test_two_workers_on_loopback_give_the_in_process_grids_weights(finished, tmp
     assert_same_run(folder, finished)
     assert "fine-tuned" in output
     assert command.survivors() == []
-    assert not [*command.home.glob(".flwr"), *command.home.glob("*ray*")]
+    assert list(command.home.iterdir()) == []
 
 
 def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):

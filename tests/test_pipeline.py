@@ -241,21 +241,21 @@ def test_tiny_clients_with_awkward_names_train_a_batchnorm_model(mnist_folder, t
 )
 def test_each_bise_paper_preset_runs_federated(name, mnist_folder, tmp_path):
     data = tmp_path / "data"
-    own = {
-        "biased-mnist": lambda: f"data.path={mnist_folder} data.rho=0.85 data.share=0.15",
-        "multicolor-mnist": lambda: f"data.path={mnist_folder} data.rho=0.9",
-        "corrupted-cifar10": lambda: (
-            f"data.path={layouts.corrupted_cifar(data)} model.pretrained=null"
-        ),
-        "celeba": lambda: (
-            f"data.path={layouts.celeba(data)} data.image_size=32 model.pretrained=null"
-        ),
+    path, *own = {
+        "biased-mnist": lambda: (mnist_folder, "data.rho=0.85", "data.share=0.15"),
+        "multicolor-mnist": lambda: (mnist_folder, "data.rho=0.9"),
+        "corrupted-cifar10": lambda: (layouts.corrupted_cifar(data), "model.pretrained=null"),
+        "celeba": lambda: (layouts.celeba(data), "data.image_size=32", "model.pretrained=null"),
         "civilcomments": lambda: (
-            f"data.path={layouts.civilcomments(data)} model.pretrained={layouts.tiny_bert(tmp_path / 'bert')}"
+            layouts.civilcomments(data),
+            f"model.pretrained={layouts.tiny_bert(tmp_path / 'bert')}",
         ),
     }[name]()
-    short = "clients=2 rounds=1 analysis=false bise.epochs=2 bise.probe_epochs=1 bise.baselines=[] bise.finetune.steps=1 bise.finetune.batch_size=8"
-    folder = run(tmp_path / "run", *short.split(), *own.split(), preset=f"bise-paper-{name}")
+    short = (
+        *("clients=2", "rounds=1", "analysis=false", "bise.epochs=2", "bise.probe_epochs=1"),
+        *("bise.baselines=[]", "bise.finetune.steps=1", "bise.finetune.batch_size=8"),
+    )
+    folder = run(tmp_path / "run", f"data.path={path}", *own, *short, preset=f"bise-paper-{name}")
     stages = folder.summary()["stages"]
     assert (
         stages["finetuned"]["parameters"]

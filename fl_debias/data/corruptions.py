@@ -8,7 +8,6 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
 from PIL import Image
 from scipy import ndimage
 
@@ -65,7 +64,7 @@ class Corruptions:
 
     def brightness(self, x: Array) -> Array:
         lift = (0.05, 0.1, 0.15, 0.2, 0.3)[self.level]
-        return hsv_to_rgb((rgb_to_hsv(x) + np.array([0, 0, lift])).clip(0, 1))
+        return _in_hsv(x, gain=(1, 1, 1), lift=(0, 0, lift))
 
     def contrast(self, x: Array) -> Array:
         mean = x.mean(axis=(0, 1))
@@ -121,7 +120,7 @@ class Corruptions:
 
     def saturate(self, x: Array) -> Array:
         gain, lift = ((0.3, 0), (0.1, 0), (1.5, 0), (2, 0.1), (2.5, 0.2))[self.level]
-        return hsv_to_rgb((rgb_to_hsv(x) * [1, gain, 1] + np.array([0, lift, 0])).clip(0, 1))
+        return _in_hsv(x, gain=(1, gain, 1), lift=(0, lift, 0))
 
     def _clouds(self, roughness: float) -> Array:
         """Noise from 0 to 1 whose amplitude falls with frequency to the power `roughness`."""
@@ -130,6 +129,12 @@ class Corruptions:
         spectrum = np.fft.fft2(self.rng.normal(size=(SIZE, SIZE))) / frequency**roughness
         clouds = np.fft.ifft2(spectrum).real
         return (clouds - clouds.min()) / np.ptp(clouds)
+
+
+def _in_hsv(x: Array, gain: Sequence[float], lift: Sequence[float]) -> Array:
+    from matplotlib.colors import hsv_to_rgb, rgb_to_hsv  # importing it writes to the home folder
+
+    return hsv_to_rgb((rgb_to_hsv(x) * np.array(gain) + np.array(lift)).clip(0, 1))
 
 
 def _to_bytes(x: Array) -> Array:

@@ -98,7 +98,7 @@ FAMILIES = {
 
 @torch.no_grad()
 def enliven(model):
-    """Weights under which every unit matters, and BatchNorm statistics that are far from 0 and 1."""
+    """Weights under which every unit matters, and BatchNorm statistics far from 0 and 1."""
     for module in model.modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             nn.init.normal_(module.weight, std=module.weight[0].numel() ** -0.5)

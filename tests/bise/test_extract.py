@@ -128,7 +128,8 @@ def test_a_saved_model_loads_in_a_new_process(model, tmp_path):
     script = """if True:
         import sys, torch, bise_pruning
         from torch.nn import *
-        blank = Sequential(Linear(4, 64), BatchNorm1d(64), ReLU(), Linear(64, 32), ReLU(), Linear(32, 2))
+        first = Linear(4, 64), BatchNorm1d(64), ReLU()
+        blank = Sequential(*first, Linear(64, 32), ReLU(), Linear(32, 2))
         print(bise_pruning.load(blank, "pruned.safetensors")(torch.eye(4)).tolist())
         assert not {"flwr", "ray", "fl_debias"} & set(sys.modules)
     """
