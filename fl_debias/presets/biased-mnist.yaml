@@ -5,7 +5,7 @@ evaluate_every: 2
 data: {name: biased-mnist, rho: 0.99, validation: 0.05}
 partition: {kind: dirichlet, alpha: 0.5}
 model: {name: compact}
-train: {lr: 0.05, batch_size: 64}
+train: {lr: 0.05, batch_size: 32, clip: 2}
 dbe: {kappa: 0.05}
 bise:
   steps: 150
