@@ -11,6 +11,8 @@ from torch.utils.data import IterableDataset, default_collate
 from bise_pruning.calling import Inputs, map_inputs
 from bise_pruning.errors import BiseError
 
+MAX_BATCH_VALUES = 1 << 23
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -29,6 +31,9 @@ class Samples:
         return self.inputs(torch.linspace(0, len(self) - 1, size).long(), device)
 
     def batches(self, device: torch.device, size: int = 256) -> Iterator[Inputs]:
+        """In order. Large inputs come in smaller batches than `size`, to bound the memory."""
+        if len(self) and isinstance(first := self.fetch(torch.zeros(1, dtype=torch.long)), Tensor):
+            size = min(size, max(1, MAX_BATCH_VALUES // first.numel()))
         for start in range(0, len(self), size):
             yield self.inputs(torch.arange(start, min(start + size, len(self))), device)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bise_pruning.samples import Samples
 from bise_pruning.surgery import cut, remaining
-from bise_pruning.weights import GroupWeights
+from bise_pruning.weights import GroupWeights, count_groups
 from clients.learner import Learner
 from clients.masks import debiasing_data
 from clients.node import Client
@@ -88,7 +88,10 @@ def _test_counts(
     }
     if client.config.algorithm.kind.has_global_model:
         features = features if personal is shared else shared.features(test)
-        counts["test"] = count_hits(_predict(shared, features), test, client.run.schema.group_shape)
+        predictions, shape = _predict(shared, features), client.run.schema.group_shape
+        counts["test"] = count_hits(predictions, test, shape)
+        if client.run.schema.biases:
+            counts["predicted"] = count_groups(predictions, test.biases, shape)
     return counts
 
 

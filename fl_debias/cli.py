@@ -27,6 +27,10 @@ Experiment = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Stage = Annotated[
+    str | None, typer.Option(help="global, pruned or finetuned; by default the last.")
+]
+Client = Annotated[str | None, typer.Option(help="This client's own model, not the shared one.")]
 Out = Annotated[Path | None, typer.Option(help="By default, a new folder under runs/.")]
 
 
@@ -113,17 +117,38 @@ def report(
 
 
 @app.command()
+def predict(
+    path: Folder,
+    source: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A file like the training data's, or images.")
+    ],
+    stage: Stage = None,
+    client: Client = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new CSV file; by default standard output.")
+    ] = None,
+) -> None:
+    """Write each row's predicted label and probabilities as CSV."""
+    from fl_debias.predictor import Predictor
+    from fl_debias.storage import write_bytes
+
+    if out and out.exists():
+        raise UserError(f"{out} already exists. Choose another --out.")
+    text = Predictor(path, stage, client).predict(source).to_csv()
+    if out:
+        write_bytes(out, text.encode())
+    else:
+        sys.stdout.write(text)
+
+
+@app.command()
 def export(
     path: Folder,
     format_: Annotated[
         str | None, typer.Option("--format", help="torch (the default) or onnx.")
     ] = None,
-    stage: Annotated[
-        str | None, typer.Option(help="global, pruned or finetuned; by default the last.")
-    ] = None,
-    client: Annotated[
-        str | None, typer.Option(help="This client's model, not the shared one.")
-    ] = None,
+    stage: Stage = None,
+    client: Client = None,
     out: Annotated[
         Path | None, typer.Option(help="A .pt2 or .onnx file; by default in DIR/exports.")
     ] = None,

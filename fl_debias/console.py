@@ -1,6 +1,7 @@
-"""Terminal output."""
+"""Output for terminals and spreadsheets, in which users' text stays text."""
 
 import io
+import re
 
 from rich import box
 from rich.console import Console
@@ -26,3 +27,9 @@ def print_table(console: Console, rows: list[list[str]], numbers: bool = True) -
     for row in rows[1:]:
         table.add_row(*row)
     console.print(table, soft_wrap=False)
+
+
+def spreadsheet_text(text: str) -> str:
+    """A leading quote keeps a spreadsheet from running a CSV cell as a formula."""
+    is_formula = text.startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[+-][0-9.]+", text)
+    return f"'{text}" if is_formula else text

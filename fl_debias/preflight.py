@@ -1,7 +1,10 @@
 """Everything that can be found wrong before training, found in seconds."""
 
+import csv
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,13 +13,18 @@ from bise_pruning.analysis import find_structure
 from bise_pruning.errors import BiseError
 from bise_pruning.samples import Samples
 from bise_pruning.weights import GroupWeights, count_groups
+from fl_debias import storage
 from fl_debias.config.model import Config
+from fl_debias.console import spreadsheet_text
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import ClientData, Schema, Shard
+from fl_debias.data.settings import LISTED
 from fl_debias.data.sources import pooled, simulate, single_shard
 from fl_debias.errors import UserError
+from fl_debias.imports import import_extra
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.models.split import SplitModel
+from fl_debias.rundir import RunFolder
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,25 @@ class Survey:
     counts: dict[str, Tensor]  # each client's training rows by group
     notes: list[str]
 
+    def create_folder(self, out: Path) -> RunFolder:
+        folder = RunFolder.create(out, self.config)
+        storage.write_json(folder.notes_file, {"notes": self.notes})
+        if self.config.data.name in LISTED:
+            storage.write_bytes(folder.splits_file, self._splits_csv().encode())
+        return folder
+
+    def _splits_csv(self) -> str:
+        """Where each row of the user's file went. Rows count from 1, as in `predict`'s output."""
+        rows = [
+            (row + 1, spreadsheet_text(name), split)
+            for name, shard in self.shards.items()
+            for split in ("train", "validation", "test")
+            for row in getattr(shard, split).tolist()
+        ]
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([("row", "client", "split"), *sorted(rows)])
+        return text.getvalue()
+
 
 def survey(config: Config) -> Survey:
     shards = simulate(config.data, config.partition, config.clients, config.seed)
@@ -35,6 +62,10 @@ def survey(config: Config) -> Survey:
         raise UserError(f"late_clients={config.late_clients} leaves no client to train.")
     if config.device == "cuda" and not torch.cuda.is_available():
         raise UserError("device=cuda, but PyTorch finds no GPU.")
+    if not any(len(shard.test) for shard in shards.values()):
+        raise UserError("The data is too small to hold out a test set.")
+    if config.tensorboard:
+        import_extra("tensorboard", "tensorboard")
     schema = agree({name: shard.describe() for name, shard in shards.items()}, config.data)
     counts = {
         name: group_counts(shard.encode(schema).train, schema) for name, shard in shards.items()

@@ -1,7 +1,6 @@
 """The run folder: where each file lives, and how it is opened, locked and archived."""
 
 import fcntl
-import json
 import shutil
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from fl_debias.config.layers import read_file
 from fl_debias.config.model import Config
 from fl_debias.config.resolve import combine, to_yaml
 from fl_debias.errors import RunError, UserError
+from fl_debias.metrics_log import MetricsLog
 from fl_debias.storage import Json
 
 STAGES = ("global", "pruned", "finetuned")
@@ -29,6 +29,8 @@ class RunFolder:
         self.roster_file = self.path / "federation.json"
         self.report_file = self.path / "report.html"
         self.log_file = self.path / "flower.log"
+        self.notes_file = self.path / "notes.json"
+        self.splits_file = self.path / "splits.csv"
         self.checkpoints = self.path / "checkpoints"
         self.models = self.path / "models"
         self.results = self.path / "results"
@@ -103,6 +105,9 @@ class RunFolder:
         summary = self.summary() | {"status": status, "error": error}
         storage.write_json(self.summary_file, summary)
 
+    def notes(self) -> list[str]:
+        return storage.read_json(self.notes_file)["notes"] if self.notes_file.exists() else []
+
     def rounds_done(self) -> int:
         return max((int(p.stem) for p in self.checkpoints.glob("train/[0-9]*")), default=0)
 
@@ -114,8 +119,7 @@ class RunFolder:
         storage.write_json(self.results / f"{name}.json", result)
 
     def metrics(self) -> list[Json]:
-        lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
-        return [json.loads(line) for line in lines]
+        return MetricsLog(self.metrics_file).rows()
 
     def archive(self, keep_global: bool) -> Path:
         """Copy the results to earlier/N, then clear what is about to be made anew."""
@@ -150,27 +154,5 @@ class RunFolder:
         for phase in self.checkpoints.glob("*"):
             if phase.name not in TRAINING_PHASES:
                 shutil.rmtree(phase)
-        MetricsLog(self).keep(TRAINING_PHASES)
+        MetricsLog(self.metrics_file).keep(TRAINING_PHASES)
         return target
-
-
-class MetricsLog:
-    """metrics.jsonl: a line for each round of each phase. Redoing a round replaces its line."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self.path = folder.metrics_file
-        self.lines = {(row["phase"], row["round"]): json.dumps(row) for row in folder.metrics()}
-
-    def record(self, phase: str, round_: int, values: Json) -> None:
-        start = {"format": storage.FORMAT, "phase": phase, "round": round_}
-        known = json.loads(self.lines.get((phase, round_), "{}"))
-        self.lines[phase, round_] = json.dumps(start | known | values)
-
-    def keep(self, phases: tuple[str, ...]) -> None:
-        self.lines = {key: line for key, line in self.lines.items() if key[0] in phases}
-        self.write()
-
-    def write(self) -> None:
-        storage.write_bytes(
-            self.path, "".join(f"{line}\n" for line in self.lines.values()).encode()
-        )

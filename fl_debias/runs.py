@@ -23,7 +23,7 @@ def start(config: Config, out: Path, console: Console) -> RunFolder:
     found = survey(config)
     for note in found.notes:
         console.print(note)
-    folder = RunFolder.create(out, found.config)
+    folder = found.create_folder(out)
     del found  # the data, which the launcher has no more use for
     with _claimed(folder):
         simulate(folder, console)

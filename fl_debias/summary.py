@@ -7,8 +7,10 @@ from torch import Tensor
 
 from bise_pruning.weights import GroupWeights, against_labels
 from fl_debias import storage
+from fl_debias.fairness import accuracy_intervals, gaps
 from fl_debias.metrics import accuracy, group_accuracies, pattern_accuracy, weighted_accuracy
-from fl_debias.rundir import STAGES, MetricsLog, RunFolder
+from fl_debias.metrics_log import MetricsLog
+from fl_debias.rundir import STAGES, RunFolder
 from fl_debias.storage import Json
 
 TITLES = {
@@ -84,6 +86,12 @@ def _scores(result: Json, training_counts: Tensor | None, weights: GroupWeights 
         )
     if training_counts is not None and training_counts.dim() > 2 and "test" in counts:
         scores["pattern_accuracy"] = pattern_accuracy(counts["test"], training_counts)
+    if scores["accuracy"] is not None:
+        scores["intervals"] = accuracy_intervals(counts["test"])
+        scores["gaps"] = {
+            name: gaps(counts["test"], counts["predicted"], bias)
+            for bias, name in enumerate(result["biases"])
+        }
     if late := [personal[name] for name in result["late"] if name in personal]:
         scores["late_client_accuracy"] = accuracy(torch.stack(late).sum(0))
     return scores

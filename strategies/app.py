@@ -44,16 +44,21 @@ def _new_run(grid: Grid, request: dict[str, str]) -> tuple[RunFolder, list[int]]
     """For a plain `flwr run`. Unless told otherwise, it uses the nodes that are present."""
     experiment, overrides = request["experiment"], read_overrides(shlex.split(request["settings"]))
     config = resolve(experiment or None, overrides)
-    count_is_fixed = "clients" in overrides or config.partition.file or Path(experiment).is_file()
+    count_is_fixed = (
+        "clients" in overrides
+        or config.partition.file
+        or config.data.client
+        or Path(experiment).is_file()
+    )
     if not count_is_fixed:
         config = config.model_copy(update={"clients": len(wait_for_nodes(grid, None))})
-    config = survey(config).config
-    nodes = wait_for_nodes(grid, config.clients)
+    found = survey(config)
+    nodes = wait_for_nodes(grid, found.config.clients)
     out = (
         Path(request["out"])
         if request["out"]
         else RunFolder.new_path(Path(experiment).stem or "run")
     )
-    folder = RunFolder.create(out, config)
+    folder = found.create_folder(out)
     log.info("Run folder: %s", folder.path)
     return folder, nodes

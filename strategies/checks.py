@@ -44,8 +44,9 @@ def require_scores(reply: Packet, group_shape: Sequence[int], sizes: Sequence[in
     """Counts of hits must be possible for a client whose splits have `sizes` rows."""
     groups, (_, validation, test) = (2, *group_shape), sizes
     shapes = {"test": groups, "validation": groups, "personal": (2,), "floor": (2,)}
-    require_tensors(reply, "counts", shapes, all_of_them=False)
-    for name, (hits, totals) in reply.sections["counts"].items():
+    require_tensors(reply, "counts", shapes | {"predicted": group_shape}, all_of_them=False)
+    for name, table in reply.sections["counts"].items():
+        hits, totals = (table, table) if name == "predicted" else table
         size = validation if name == "validation" else test
         if totals.sum() != size or (hits < 0).any() or (hits > totals).any():
             raise BadReply(f"its {name} counts are impossible for {size} samples.")

@@ -12,9 +12,10 @@ from fl_debias import storage
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import natural_order
 from fl_debias.errors import UserError
+from fl_debias.metrics_log import MetricsLog
 from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
-from fl_debias.rundir import MetricsLog, RunFolder
+from fl_debias.rundir import RunFolder
 from fl_debias.wire import Packet
 from strategies.checks import BadReply, require_tensors
 from strategies.federation import Federation
@@ -25,7 +26,8 @@ log = logging.getLogger("flwr")
 class Session:
     def __init__(self, grid: Grid, nodes: list[int], folder: RunFolder) -> None:
         self.folder, self.config = folder, folder.config()
-        self.metrics = MetricsLog(folder)
+        board = folder.path / "tensorboard" if self.config.tensorboard else None
+        self.metrics = MetricsLog(folder.metrics_file, board)
         self.federation = Federation(grid, nodes, self.config, folder.clients)
         self._last_logged = 0.0
 

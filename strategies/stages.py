@@ -60,6 +60,7 @@ class Evaluator:
             "counts": {key: table.tolist() for key, table in totals.items()},
             "clients": {client: clients[client] for client in session.sizes if client in clients},
             "late": session.late,
+            "biases": list(session.schema.biases),
             "parameters": count_parameters(model),
             "macs": count_macs(model, example_inputs(session.schema)),
         }

@@ -11,7 +11,6 @@ from fl_debias import storage
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.preflight import survey
-from fl_debias.rundir import RunFolder
 from strategies.nodes import wait_for_nodes
 from strategies.pipeline import run_experiment
 
@@ -59,7 +58,7 @@ class LocalGrid:
 
 
 def prepare(out, *settings, preset="demo"):
-    return RunFolder.create(out, survey(resolve(preset, read_overrides(settings))).config)
+    return survey(resolve(preset, read_overrides(settings))).create_folder(out)
 
 
 def finish(folder, intercept=None):

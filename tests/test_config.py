@@ -32,7 +32,7 @@ def config(words="", experiment=None):
         ("algorithm.name=fedper bise.enabled=true", "no global model to prune"),
         ("algorithm.name=local bise.gamma=2", "no global model"),
         ("data.name=mnist data.rho=0.9", "'data.rho' has no effect"),
-        ("data.path=somewhere", "set data.name"),
+        ("data.path=somewhere", "no .*somewhere"),
     ],
 )
 def test_a_bad_setting_is_named(words, message):

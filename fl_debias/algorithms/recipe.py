@@ -16,7 +16,9 @@ class TrainSettings(Settings):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The clients' optimiser."""
     lr: float = Field(default=0.05, gt=0)
-    """Learning rate; PRBM's too."""
+    """Learning rate."""
+    private_rate: float = Field(default=1.0, gt=0)
+    """The rate of PRBM and other plug-in parameters, as a multiple of `train.lr`."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """For SGD."""
     weight_decay: float = Field(default=0.0, ge=0)
@@ -48,7 +50,7 @@ class TrainSettings(Settings):
     ) -> torch.optim.Optimizer:
         groups = [
             {"params": weights, "weight_decay": self.weight_decay},
-            {"params": private, "weight_decay": 0.0},
+            {"params": private, "weight_decay": 0.0, "lr": lr * self.private_rate},
         ]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, lr, self.momentum, fused=True)

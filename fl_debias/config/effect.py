@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fl_debias.config.model import Config
+from fl_debias.data.settings import LISTED
 from fl_debias.models.build import PRETRAINABLE, SCALABLE
 
 _RETRAINING_BASELINES = {"last-layer", "finetune-only", "reweighted"}
@@ -11,11 +12,16 @@ _DATA_SETTINGS = {
     "second_rho": ("multicolor-mnist",),
     "severity": ("corrupted-cifar10",),
     "frost": ("corrupted-cifar10",),
-    "label": ("celeba",),
-    "bias": ("celeba",),
-    "image_size": ("celeba",),
-    "tokenizer": ("civilcomments",),
-    "max_tokens": ("civilcomments",),
+    "label": ("celeba", *LISTED),
+    "bias": ("celeba", *LISTED),
+    "client": LISTED,
+    "split": LISTED,
+    "image": ("image-list",),
+    "text": ("text",),
+    **dict.fromkeys(("bias_as_feature", "ignore", "categorical", "decimal"), ("table",)),
+    "image_size": ("celeba", "image-list", "image-folders"),
+    "tokenizer": ("civilcomments", "text"),
+    "max_tokens": ("civilcomments", "text"),
 }
 
 
@@ -36,9 +42,11 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
 
     for key, names in _DATA_SETTINGS.items():
         yield data.name not in names, f"data.{key}", f"data.name is {data.name}"
-    yield data.name == "digits", "data.path", "the digits are built in; set data.name too"
+    yield data.name == "digits", "data.path", "the digits are built in"
+    yield data.name == "arrays", "data.pixels", "arrays are standardised"
+    yield data.client is not None, "partition. data.share", "data.client gives the partition"
     yield (
-        data.name == "civilcomments",
+        data.name in ("civilcomments", "text", "table"),
         "data.pixels train.augment bise.augment bise.finetune.augment",
         "the data holds no images",
     )
@@ -52,6 +60,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
 
     model = f"model.name is {config.model.name}"
     yield config.model.name not in SCALABLE, "model.width", model
+    yield config.model.name != "mlp", "model.depth", model
     yield config.model.name not in PRETRAINABLE, "model.pretrained", model
     yield train.optimizer != "sgd", "train.momentum", f"train.optimizer is {train.optimizer}"
     yield train.schedule != "steps", "train.milestones", f"train.schedule is {train.schedule}"

@@ -9,11 +9,10 @@ from fl_debias.algorithms.dbe import DbeSettings
 from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.algorithms.registry import AlgorithmSettings
 from fl_debias.data.settings import DataSettings, PartitionSettings
+from fl_debias.data.sources import MAX_CLIENTS
 from fl_debias.debiasing import BiseSettings
 from fl_debias.models.build import ModelSettings
 from fl_debias.settings import Settings
-
-MAX_CLIENTS = 10_000
 
 
 class Config(Settings):
@@ -24,7 +23,7 @@ class Config(Settings):
     rounds: int = Field(default=20, ge=1, le=1_000_000)
     """Training rounds."""
     clients: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)
-    """By default as many as the partition file names, or else 5."""
+    """By default as many as the data or the partition file names, or else 5."""
     participation: float = Field(default=1.0, gt=0, le=1)
     """Share of the clients that each training round samples."""
     late_clients: int = Field(default=0, ge=0)
@@ -33,6 +32,8 @@ class Config(Settings):
     """Rounds between points on the learning curves."""
     analysis: bool = True
     """Measure MDL and draw t-SNE of the features, in simulation."""
+    tensorboard: bool = False
+    """Also log the metrics to the run's tensorboard folder. Needs the `tensorboard` extra."""
     quorum: float = Field(default=1.0, gt=0, le=1)
     """Share of the clients asked that must give a usable reply, or the run fails."""
     timeout: float | None = Field(default=None, gt=0)

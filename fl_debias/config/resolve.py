@@ -13,6 +13,8 @@ from fl_debias.config import layers
 from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
+from fl_debias.data.recognise import recognise
+from fl_debias.data.settings import OWN, DataSettings
 from fl_debias.errors import UserError
 from fl_debias.settings import did_you_mean
 from fl_debias.storage import FORMAT
@@ -33,9 +35,7 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
     from_file = layers.read_file(path) if is_file else {}
     overrides = dict(overrides)
     preset = overrides.pop("preset", from_file.pop("preset", None) if is_file else experiment)
-    if preset is None and not _names_data(from_file | overrides):
-        preset = "demo"
-    base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
+    base = _starting_point(preset, from_file | overrides)
 
     # An override may silence a file's value, unless that value never had an effect.
     given = from_file | overrides
@@ -54,7 +54,10 @@ def combine(base: Flat, given: Flat) -> Config:
     flat = base | given
     if given.get("partition.file") and "partition.kind" not in given:
         flat["partition.kind"] = "file"
-    if given.get("partition.file") and "clients" not in given:
+    for key, kind in (("partition.alpha", "dirichlet"), ("partition.classes", "pathological")):
+        if key in given and "partition.kind" not in given and flat.get("partition.kind") == "iid":
+            flat["partition.kind"] = kind
+    if (given.get("partition.file") or given.get("data.client")) and "clients" not in given:
         flat.pop("clients", None)
     if flat.get("data.name") != base.get("data.name") and "data.path" not in given:
         flat.pop("data.path", None)
@@ -91,8 +94,20 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{name}"
 
 
-def _names_data(settings: Flat) -> bool:
-    return "data.name" in settings or "data.path" in settings
+def _starting_point(preset: str | None, given: Flat) -> Flat:
+    """A preset's settings. For a user's own data, also what its form and size call for."""
+    if preset is None and not (given.get("data.name") or given.get("data.path")):
+        preset = "demo"
+    base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
+    name = given.get("data.name") or base.get("data.name")
+    if not given.get("data.path") or (name is not None and name not in OWN):
+        return base
+    fields = {k[5:]: v for k, v in given.items() if k.startswith("data.") and k in keys_of(Config)}
+    default, found = recognise(_check(DataSettings, fields, "data."), given.get("data.name"))
+    if (given.get("model.name") or base.get("model.name")) == "transformer":
+        default = "own-transformer"
+        found = {key: value for key, value in found.items() if key.startswith("data.")}
+    return (base or layers.read_preset(default) | {"preset": default}) | found
 
 
 def _is_refused(base: Flat, given: Flat, key: str) -> bool:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bise_pruning.weights import MAX_GROUPS
+from fl_debias.data.arrays import array_encoding
 from fl_debias.data.dataset import Schema, natural_order
 from fl_debias.data.pixels import image_encoding
 from fl_debias.data.settings import DataSettings
+from fl_debias.data.tabular import table_encoding
 from fl_debias.data.text import text_encoding
 from fl_debias.errors import UserError
 from fl_debias.storage import Json
@@ -28,6 +30,13 @@ def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
     kind = same(inputs, "kind of input", lambda d: d["kind"])
     if kind == "text":
         encoding = text_encoding(inputs, settings)
+    elif kind == "table":
+        for sort in ("numeric", "categorical"):
+            same({client: own[sort] for client, own in inputs.items()}, f"{sort} columns", list)
+        encoding = table_encoding(inputs)
+    elif kind == "array":
+        shape = same(inputs, "input shape", lambda d: d["shape"])
+        encoding = array_encoding(shape, list(inputs.values()))
     else:
         encoding = image_encoding(
             same(inputs, "input shape", lambda d: d["shape"]), settings.pixels

@@ -42,11 +42,12 @@ class Column:
     codes: Array
 
     @classmethod
-    def of(cls, values: Iterable[Any]) -> "Column":
+    def of(cls, values: Iterable[Any], without: str | None = None) -> "Column":
+        """Rows that hold `without` get the code -1."""
         texts = [str(value) for value in values]
-        names = natural_order(set(texts))
+        names = natural_order(text for text in set(texts) if text != without)
         code_of = {name: code for code, name in enumerate(names)}
-        return cls(names, np.array([code_of[text] for text in texts], dtype=np.int64))
+        return cls(names, np.array([code_of.get(text, -1) for text in texts], dtype=np.int64))
 
     def recode(self, rows: Array, names: Sequence[str]) -> Tensor:
         """The rows' positions in the agreed `names`; -1 for a name not among them."""
@@ -79,7 +80,7 @@ class Schema:
 @dataclass(frozen=True)
 class Dataset:
     inputs: RawInputs
-    labels: Column
+    labels: Column  # a row without one has the code -1, and is not used
     biases: dict[str, Column] = field(default_factory=dict)
     splits: Array | None = None  # a Split for each row
     clients: Column | None = None

@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from fl_debias.errors import UserError
@@ -35,14 +36,18 @@ class Table:
     columns: dict[str, Sequence[str]]
     lines: Sequence[int]  # where each row stands in the file
     delimiter: str = ","
+    unit: str = "line"  # what `lines` counts
+
+    @cached_property
+    def _headers(self) -> dict[str, str]:
+        return {header_key(header): header for header in self.columns}
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def find(self, *names: str) -> str | None:
         """The header of the first of `names` that the table has."""
-        headers = {header_key(header): header for header in self.columns}
-        return next((headers[header_key(n)] for n in names if header_key(n) in headers), None)
+        return next(filter(None, (self._headers.get(header_key(name)) for name in names)), None)
 
     def header(self, name: str) -> str:
         if (header := self.find(name)) is None:
@@ -54,7 +59,7 @@ class Table:
         return self.columns[self.header(name)]
 
     def error(self, row: int, cause: str) -> UserError:
-        return UserError(f"{self.path}, line {self.lines[row]}: {cause}")
+        return UserError(f"{self.path}, {self.unit} {self.lines[row]}: {cause}")
 
 
 def read_csv(path: Path, expected: Sequence[str] = ()) -> Table:

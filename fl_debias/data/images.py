@@ -1,5 +1,6 @@
 """Image files of any size and mode, decoded once into a cache on disk, or as they are needed."""
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -22,6 +23,20 @@ MAX_PIXELS = 150_000_000
 MAX_CACHE_BYTES = 8 << 30
 # Pillow would also try formats that hand the file to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+
+class UnreadableImage(UserError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"Cannot read the image {path}: {cause}")
+        self.path = path
+
+
+def longer_side(path: Path) -> int | None:
+    """None for a broken file, which is reported when it is decoded."""
+    with contextlib.suppress(*_ERRORS), Image.open(path, formats=_FORMATS) as file:
+        return max(file.size)
+    return None
 
 
 def decode(path: Path, size: int) -> Array:
@@ -32,8 +47,8 @@ def decode(path: Path, size: int) -> Array:
                 raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
             file.draft(None, (2 * size, 2 * size))  # lets large JPEGs decode at a fraction
             image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}") from error
+    except _ERRORS as error:
+        raise UnreadableImage(path, error) from error
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -51,14 +66,16 @@ class _OnDemand:
         return np.stack([decode(self.paths[row], self.shape[1]) for row in rows])
 
 
-def image_files(paths: Sequence[Path], size: int, cache: Path) -> Pixels:
+def image_files(paths: Sequence[Path], size: int, cache: Path | None) -> Pixels:
     digest = hashlib.sha256(f"1 {size}".encode())
     for path in paths:
         try:
             status = path.stat()
         except OSError as error:
-            raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
+            raise UnreadableImage(path, error.strerror) from error
         digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\n"))
+    if cache is None:
+        return Pixels(_OnDemand(paths, size))
     cached = cache / "decoded" / f"{digest.hexdigest()[:32]}.npy"
     if not cached.exists():
         if not _has_room(cached.parent, len(paths) * size * size * 3):

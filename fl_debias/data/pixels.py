@@ -38,10 +38,12 @@ class Pixels:
 
     def encoder(self, encoding: Json) -> Fetch:
         mean, deviation = (torch.tensor(encoding[key]) for key in ("mean", "deviation"))
+        to_grey = encoding["shape"][0] == 1 < self.images.shape[3]  # files, for a model of grey
         scale, offset = 1 / (255 * deviation), mean / deviation
 
         def fetch(rows: Tensor) -> Tensor:
             batch = torch.from_numpy(np.asarray(self.images[rows.numpy()])).float()
+            batch = batch.mean(dim=3, keepdim=True) if to_grey else batch
             # The permuted view is channels-last, the layout that convolutions run fastest in.
             return batch.mul_(scale).sub_(offset).permute(0, 3, 1, 2)
 

@@ -20,7 +20,14 @@ DataName = Literal[
     "corrupted-cifar10",
     "celeba",
     "civilcomments",
+    "table",
+    "text",
+    "image-list",
+    "image-folders",
+    "arrays",
 ]
+LISTED = ("table", "text", "image-list", "arrays")  # a user's data with a row for each sample
+OWN = (*LISTED, "image-folders")
 _BIASED = (
     "digits",
     "biased-mnist",
@@ -33,7 +40,7 @@ _BIASED = (
 
 class DataSettings(Settings):
     name: DataName = "digits"
-    """The data set."""
+    """A benchmark, or the form of your own data, which is recognised from `data.path`."""
     path: AbsolutePath | None = None
     """The file or folder to read. MNIST, Fashion-MNIST and CIFAR are downloaded without it."""
     cache: AbsolutePath = Path("data")
@@ -50,8 +57,24 @@ class DataSettings(Settings):
     """The column to predict."""
     bias: Annotated[list[str], Listed] = []
     """The sensitive or shortcut columns."""
+    client: str | None = None
+    """The column that names each row's site. Without it, `partition` deals the rows out."""
+    split: str | None = None
+    """The column that says train, validation or test (or 0, 1, 2)."""
+    image: str | None = None
+    """The column of image files."""
+    text: str | None = None
+    """The column of texts."""
+    bias_as_feature: bool = False
+    """Let the model see a table's bias columns."""
+    ignore: Annotated[list[str], Listed] = []
+    """Columns of a table that are not features."""
+    categorical: Annotated[list[str], Listed] = []
+    """Columns of a table to read as categories, whatever they look like."""
+    decimal: Literal["point", "comma"] | None = None
+    """`point` or `comma`, where a table's numbers leave it open."""
     image_size: int | None = Field(default=None, ge=8, le=1024)
-    """Side, in pixels, that image files are resized to."""
+    """Side, in pixels, that image files are resized to. For your own: theirs, up to 64."""
     pixels: Literal["symmetric", "unit", "imagenet", "cifar"] = "symmetric"
     """Scale pixels to [-1, 1] or [0, 1], or standardise them as for ImageNet or CIFAR."""
     tokenizer: str | None = None
@@ -59,7 +82,7 @@ class DataSettings(Settings):
     max_tokens: int = Field(default=128, ge=4, le=4096)
     """Longer texts are cut, for transformers."""
     share: float = Field(default=1.0, gt=0, le=1)
-    """Use this share of a benchmark's rows, for a quick look."""
+    """Use this share of the rows, for a quick look."""
     validation: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the training rows held out for validation, unless the data has such a split."""
     test: float = Field(default=0.25, gt=0, le=0.5)

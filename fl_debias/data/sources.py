@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fl_debias import seeds
-from fl_debias.data import mnist
+from fl_debias.data import mnist, own
 from fl_debias.data.celeba import celeba
 from fl_debias.data.cifar import cifar10, cifar100
 from fl_debias.data.civilcomments import civilcomments
@@ -14,12 +14,13 @@ from fl_debias.data.corrupted_cifar import corrupted_cifar10
 from fl_debias.data.dataset import Array, Column, Dataset, Shard, Split
 from fl_debias.data.partition import deal
 from fl_debias.data.partition_file import read_partition
-from fl_debias.data.settings import DataSettings, PartitionSettings
-from fl_debias.data.splits import group_codes, hold_out
+from fl_debias.data.settings import LISTED, DataSettings, PartitionSettings
+from fl_debias.data.splits import group_codes, hold_out, include_every_group
 from fl_debias.data.tiny_imagenet import tiny_imagenet
 from fl_debias.errors import UserError
 
 DEFAULT_CLIENTS = 5
+MAX_CLIENTS = 10_000
 READERS: dict[str, Callable[[DataSettings, np.random.Generator], Dataset]] = {
     "digits": mnist.digits,
     "mnist": mnist.mnist,
@@ -32,6 +33,8 @@ READERS: dict[str, Callable[[DataSettings, np.random.Generator], Dataset]] = {
     "corrupted-cifar10": corrupted_cifar10,
     "celeba": celeba,
     "civilcomments": civilcomments,
+    "image-folders": own.image_folders,
+    **dict.fromkeys(LISTED, own.listed),
 }
 
 
@@ -41,7 +44,8 @@ def read_dataset(data: DataSettings, seed: int) -> Dataset:
 
 def single_shard(data: DataSettings, seed: int) -> Shard:
     """All the data, for one holder."""
-    (shard,) = simulate(data, PartitionSettings(kind="iid", min_size=1), 1, seed).values()
+    together = data.model_copy(update={"client": None})
+    (shard,) = simulate(together, PartitionSettings(kind="iid", min_size=1), 1, seed).values()
     return shard
 
 
@@ -54,27 +58,37 @@ def simulate(
     if dataset.splits is not None and not partition.pool:
         splits[:] = dataset.splits
 
-    rows = np.arange(len(dataset))
+    rows = np.flatnonzero(dataset.labels.codes >= 0)
     if partition.file:
         rows, owners, listed_splits = read_partition(partition.file, len(dataset))
+        if (dataset.labels.codes[rows] < 0).any():
+            raise UserError(f"{partition.file} lists a row that has no label.")
         if listed_splits is not None:
             splits[rows] = listed_splits
         if unlisted := len(dataset) - len(rows):
             note = f"{unlisted:,} rows are not listed in {partition.file.name}, and are not used."
             dataset = replace(dataset, notes=[*dataset.notes, note])
-        if clients not in (None, len(owners.names)):
-            raise UserError(f"clients={clients}, but {partition.file} names {len(owners.names)}.")
+    elif dataset.clients:
+        owners = Column.of(np.array(dataset.clients.names)[dataset.clients.codes[rows]])
     else:
         if data.share < 1:
-            rows = _subsample(dataset, splits, data.share, rng)
+            rows = np.intersect1d(rows, _subsample(dataset, splits, data.share, rng))
         labels = dataset.labels.codes[rows]
         owners = deal(labels, splits[rows], clients or DEFAULT_CLIENTS, partition, rng)
+    if clients not in (None, len(owners.names)):
+        raise UserError(f"clients={clients}, but the data names {len(owners.names):,}.")
+    if len(owners.names) > MAX_CLIENTS:
+        raise UserError(
+            f"The data names {len(owners.names):,} clients; the limit is {MAX_CLIENTS:,}."
+        )
 
     # What the data lacks is carved from its training rows, so it is just as biased.
     strata = dataset.labels.codes[rows], group_codes(dataset)[rows], owners.codes
     for split, share in ((Split.TEST, data.test), (Split.VALIDATION, data.validation)):
         if split not in splits[rows]:
             splits[rows] = hold_out(splits[rows], split, share, strata, rng)
+            if data.name in LISTED and share > 0:
+                splits[rows] = include_every_group(splits[rows], split, strata, rng)
     return _shards(dataset, rows, owners, splits)
 
 

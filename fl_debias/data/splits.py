@@ -46,3 +46,18 @@ def hold_out(
     splits = splits.copy()
     splits[rows[taken]] = into
     return splits
+
+
+def include_every_group(
+    splits: Array, into: Split, strata: Sequence[Array], rng: np.random.Generator
+) -> Array:
+    """Give `into` one row of each group that it lacks, where training can spare one."""
+    _, groups, owners = strata
+    splits = splits.copy()
+    for group in np.setdiff1d(groups, groups[splits == into]):
+        training = splits == Split.TRAIN
+        can_spare = np.bincount(owners[training], minlength=owners.max() + 1) > 1
+        candidates = np.flatnonzero(training & (groups == group) & can_spare[owners])
+        if len(candidates) > 1:
+            splits[rng.choice(candidates)] = into
+    return splits

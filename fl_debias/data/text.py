@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_debias.data.aggregates import commonest
 from fl_debias.data.dataset import Array, Fetch
 from fl_debias.data.settings import DataSettings
 from fl_debias.errors import UserError
@@ -42,7 +43,7 @@ class Texts:
         if self.tokenizer:
             return {"kind": "text"}
         counts = Counter(word for row in rows for word in words(self.texts[row]))
-        common = _commonest(counts, 4 * VOCABULARY)
+        common = commonest(counts, 4 * VOCABULARY)
         return {"kind": "text", "words": {w: counts[w] for w in common if counts[w] >= MIN_TEXTS}}
 
     def encoder(self, encoding: Json) -> Fetch:
@@ -84,9 +85,5 @@ def text_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> J
         counts.update(description["words"])
     if not counts:
         raise UserError(f"No word occurs in {MIN_TEXTS} training texts of one client.")
-    vocabulary = _commonest(counts, VOCABULARY)
+    vocabulary = commonest(counts, VOCABULARY)
     return {"kind": "text", "shape": [len(vocabulary)], "vocabulary": vocabulary}
-
-
-def _commonest(counts: Counter[str], limit: int) -> list[str]:
-    return sorted(counts, key=lambda word: (-counts[word], word))[:limit]

@@ -28,6 +28,8 @@ class ModelSettings(Settings):
     own `module:attribute`."""
     width: float = Field(default=1.0, gt=0, le=64)
     """Scales every layer of `compact` and `mlp`."""
+    depth: int = Field(default=3, ge=1, le=64)
+    """Hidden layers of `mlp`."""
     pretrained: str | None = None
     """`imagenet` (torchvision's weights), a .safetensors file or a Hugging Face repository. For
     `transformer`: a repository or folder, by default BERT base."""
@@ -79,10 +81,10 @@ def build_model(
             model = vision_model(name, classes, settings.pretrained if with_weights else None)
         elif name == "transformer":
             model = transformer(settings.checkpoint, classes, with_weights)
-        elif name in SCALABLE:
-            model = (small.compact if name == "compact" else small.mlp)(
-                shape, classes, settings.width
-            )
+        elif name == "compact":
+            model = small.compact(shape, classes, settings.width)
+        elif name == "mlp":
+            model = small.mlp(shape, classes, settings.width, settings.depth)
         else:
             model = (small.cnn if name == "cnn" else small.bise_convnet)(shape, classes)
     return model.eval()

@@ -59,13 +59,13 @@ def compact(shape: list[int], classes: int, width: float) -> SplitModel:
     return SplitModel(extractor, nn.Linear(hidden.out_features, classes))
 
 
-def mlp(shape: list[int], classes: int, width: float) -> SplitModel:
-    """Three hidden layers of 100, as for Multi-Color MNIST in the BISE paper."""
+def mlp(shape: list[int], classes: int, width: float, depth: int) -> SplitModel:
+    """Hidden layers of 100. The BISE paper has three for Multi-Color MNIST."""
     extractor, inputs, hidden = (
         nn.Sequential(nn.Flatten()),
         math.prod(shape),
         math.ceil(100 * width),
     )
-    for size in (inputs, hidden, hidden):
+    for size in [inputs] + [hidden] * (depth - 1):
         extractor.extend([nn.Linear(size, hidden), nn.ReLU(inplace=True)])
     return SplitModel(extractor, nn.Linear(hidden, classes))

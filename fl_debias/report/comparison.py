@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fl_debias import storage
 from fl_debias.config.resolve import to_flat
+from fl_debias.console import spreadsheet_text
 from fl_debias.report import charts
 from fl_debias.report.page import Section, write_page
 from fl_debias.report.run import feature_maps, series
@@ -119,8 +120,7 @@ class Comparison:
                 for column in self.columns
                 for figure in _mean_and_spread(column.values(runs))
             ]
-            # A leading quote keeps a spreadsheet from running the label as a formula.
-            writer.writerow(["'" * label.startswith(tuple("=+-@")) + label, len(runs), *figures])
+            writer.writerow([spreadsheet_text(label), len(runs), *figures])
         return text.getvalue()
 
     def _curves(self) -> dict[str, str]:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
-from bise_pruning.weights import against_labels
 from fl_debias import storage
 from fl_debias.data.dataset import Schema
+from fl_debias.data.settings import OWN
 from fl_debias.report import charts
+from fl_debias.report.fairness import fairness_sections
 from fl_debias.report.page import Section, write_page
-from fl_debias.report.tables import results_table, scaled, verdict
+from fl_debias.report.tables import results_table, scaled
+from fl_debias.report.verdict import verdict
 from fl_debias.rundir import RunFolder
 from fl_debias.storage import Json
 from fl_debias.summary import TITLES
@@ -34,15 +35,19 @@ def write_report(folder: RunFolder, summary: Json) -> None:
     sections = [
         Section("Verdict", verdict(summary), summary["warnings"]),
         Section("Results", [explanation], table=results_table(summary)),
-        *_heat_maps(results, schema),
+        *fairness_sections(summary["stages"], results, schema),
         _learning_curves(folder.metrics(), config.participation < 1),
         _clients(results),
         *_pruning(folder.result("pruning")),
         *_features(folder.result("analysis"), schema.labels, clients),
+        *([Section("Notes on the data", notes)] if (notes := folder.notes()) else []),
         Section("Settings", code=folder.config_file.read_text("utf-8")),
     ]
+    source = (
+        config.data.path.name if config.data.name in OWN and config.data.path else config.data.name
+    )
     subtitle = (
-        f"{config.algorithm.name}{' + DBE' * config.dbe.enabled} on {config.data.name}, "
+        f"{config.algorithm.name}{' + DBE' * config.dbe.enabled} on {source}, "
         f"{len(clients)} clients, {config.rounds} rounds of {summary['seconds_per_round']:.1f} s, "
         f"{scaled(summary['bytes_sent'], 'B')} sent, seed {config.seed}"
     )
@@ -65,26 +70,6 @@ def feature_maps(
             f"{title}, by {by}", points, np.array(analysis[key]), names
         )
     return drawn
-
-
-def _heat_maps(results: dict[str, Json], schema: Schema) -> Iterator[Section]:
-    for position, (bias, values) in enumerate(schema.biases.items()):
-        drawn = {}
-        for stage, result in results.items():
-            if "test" in result["counts"]:
-                hits, totals = (
-                    against_labels(t, position) for t in torch.tensor(result["counts"]["test"])
-                )
-                title = f"{TITLES[stage].capitalize()} model"
-                drawn[title] = charts.heat_map(
-                    title, (hits / totals).numpy(), schema.labels, values
-                )
-        if drawn:
-            text = (
-                "Percent correct on test data. A model that leans on the shortcut is blue only "
-                "where label and bias go together."
-            )
-            yield Section(f"Accuracy by label and {bias}", [text], charts=drawn)
 
 
 def _learning_curves(metrics: list[Json], is_partial: bool) -> Section:

@@ -5,6 +5,7 @@ from fl_debias.summary import TITLES
 
 Rows = list[list[str]]  # the first is the header
 
+GAPS = {"demographic_parity": "demographic parity", "equalized_odds": "equalised odds"}
 _COLUMNS = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
@@ -40,35 +41,3 @@ def results_table(summary: Json) -> Rows:
         figures = [percent(None if key in blank else scores.get(key)) for key in columns]
         rows.append([TITLES[name], *figures, scaled(scores["parameters"]), scaled(scores["macs"])])
     return rows
-
-
-def verdict(summary: Json) -> list[str]:
-    """What each stage did, in a sentence."""
-    stages = summary["stages"]
-    start = stages["global"]
-    if "pruned" not in stages or start["balanced_accuracy"] is None:
-        shared = f", and the global model {percent(start['accuracy'])}" * (
-            start["accuracy"] is not None
-        )
-        return [
-            f"Clients' own models get {percent(start['personalized_accuracy'])} of their test "
-            f"data right{shared}. Always answering a client's commonest label gets "
-            f"{percent(summary['commonest_label_accuracy'])}."
-        ]
-    pruned = stages["pruned"]
-    sentences = [
-        f"Pruning removed {1 - pruned['parameters'] / start['parameters']:.0%} of the parameters "
-        f"and {1 - pruned['macs'] / start['macs']:.0%} of the arithmetic, "
-        f"and {_change(start, pruned)}."
-    ]
-    if "finetuned" in stages:
-        sentences.append(f"Fine-tuning then {_change(pruned, stages['finetuned'])}.")
-    return sentences
-
-
-def _change(before: Json, after: Json) -> str:
-    old, new = (percent(scores["balanced_accuracy"]) for scores in (before, after))
-    if old == new:
-        return f"left balanced accuracy at {old}"
-    verb = "raised" if after["balanced_accuracy"] > before["balanced_accuracy"] else "lowered"
-    return f"{verb} balanced accuracy from {old} to {new}"

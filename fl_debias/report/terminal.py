@@ -5,7 +5,8 @@ import io
 from rich.console import Console
 
 from fl_debias.console import plain_console, print_table
-from fl_debias.report.tables import results_table, verdict
+from fl_debias.report.tables import results_table
+from fl_debias.report.verdict import verdict
 from fl_debias.rundir import RunFolder
 
 

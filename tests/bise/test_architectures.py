@@ -41,7 +41,7 @@ def without_weights(build):
 
 # Name -> how to build it, and the side of its images; None for text.
 FAMILIES = {
-    "mlp": (lambda: small.mlp([3, 8, 8], 10, 1), 8),
+    "mlp": (lambda: small.mlp([3, 8, 8], 10, 1, 3), 8),
     "cnn": (lambda: small.cnn([3, 28, 28], 10), 28),
     "compact": (lambda: small.compact([3, 28, 28], 10, 1), 28),
     "bise-convnet": (lambda: small.bise_convnet([3, 12, 12], 10), 12),
