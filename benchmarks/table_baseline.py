@@ -20,13 +20,11 @@ def compare(folder: RunFolder) -> None:
     train, test = (
         (s.fetch(torch.arange(len(s))).numpy(), s.labels.numpy()) for s in (data.train, data.test)
     )
-    print(
-        f"logistic regression: accuracy {LogisticRegression(max_iter=1000).fit(*train).score(*test):.1%}"
-    )
+    reference = LogisticRegression(max_iter=1000).fit(*train).score(*test)
+    print(f"logistic regression: accuracy {reference:.1%}")
     for stage, scores in folder.summary()["stages"].items():
-        print(
-            f"{stage}: accuracy {scores['accuracy']:.1%}, worst group {scores['worst_group_accuracy']:.1%}"
-        )
+        overall, worst = scores["accuracy"], scores["worst_group_accuracy"]
+        print(f"{stage}: accuracy {overall:.1%}, worst group {worst:.1%}")
 
 
 if __name__ == "__main__":

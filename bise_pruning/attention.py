@@ -12,7 +12,7 @@ class _Layout(NamedTuple):
     projections: tuple[str, str, str]
     output: str
     owner: str  # the submodule that holds the head count
-    count: str
+    counter: str
 
 
 _LAYOUTS = (
@@ -31,7 +31,7 @@ def _blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module, _Layout]]:
             layers = [modules.get(f"{name}.{p}") for p in (*layout.projections, layout.output)]
             if all(isinstance(layer, nn.Linear) for layer in layers):
                 owner = block.get_submodule(layout.owner)
-                if hasattr(owner, layout.count) and hasattr(owner, "attention_head_size"):
+                if hasattr(owner, layout.counter) and hasattr(owner, "attention_head_size"):
                     yield name, owner, layout
 
 
@@ -42,7 +42,7 @@ def _head_size(owner: nn.Module) -> int:
 def head_groups(model: nn.Module) -> list[ChannelGroup]:
     groups = []
     for name, owner, layout in _blocks(model):
-        heads, size = getattr(owner, layout.count), _head_size(owner)
+        heads, size = getattr(owner, layout.counter), _head_size(owner)
         positions = list(range(heads * size))
         units = [position // size for position in positions]
         slices = [Slice(f"{name}.{p}", "out", positions, units) for p in layout.projections]
@@ -55,6 +55,6 @@ def recount_heads(model: nn.Module) -> None:
     """Bring each block's bookkeeping in line with its sliced projections."""
     for name, owner, layout in _blocks(model):
         width = len(model.get_parameter(f"{name}.{layout.projections[0]}.weight"))
-        setattr(owner, layout.count, width // _head_size(owner))
+        setattr(owner, layout.counter, width // _head_size(owner))
         if hasattr(owner, "all_head_size"):
             vars(owner)["all_head_size"] = width

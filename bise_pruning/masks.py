@@ -39,7 +39,7 @@ class Masks(nn.Module):
         self.steps += 1
         if self.settings.optimizer == "sgd":
             self.momentum.mul_(0.9).add_(gradient + 1e-4 * self.logits)
-            self.logits -= (self.settings.lr or 0.01) * self.momentum
+            self.logits.sub_((self.settings.lr or 0.01) * self.momentum)
         else:
             # Short memories: gradients change fast as gates close and tau falls.
             first, second, steps = 0.7, 0.95, int(self.steps)
@@ -47,7 +47,7 @@ class Masks(nn.Module):
             self.variance.lerp_(gradient.square(), 1 - second)
             scale = self.variance.sqrt() / math.sqrt(1 - second**steps) + 1e-8
             lr = self.settings.lr or 20 / total_steps
-            self.logits -= lr * self.momentum / (1 - first**steps) / scale
+            self.logits.sub_(lr * self.momentum / (1 - first**steps) / scale)
         self.logits.grad = None
         self.step_probes()
 
@@ -55,5 +55,5 @@ class Masks(nn.Module):
     def step_probes(self) -> None:
         for parameter in self.probes.parameters():
             if parameter.grad is not None:
-                parameter -= self.settings.probe_lr * parameter.grad
+                parameter.sub_(self.settings.probe_lr * parameter.grad)
                 parameter.grad = None

@@ -41,7 +41,7 @@ def plan(
         raise UserError("Give the seeds once: --seeds or seed=.")
     seed_values = _alternatives(seeds) if seeds else axes.pop("seed", [None])
     extras = [read_overrides(shlex.split(case)) for case in cases] or [{}]
-    if math.prod(map(len, [*axes.values(), extras, seed_values])) > MAX_CELLS:
+    if math.prod(map(len, axes.values())) * len(extras) * len(seed_values) > MAX_CELLS:
         raise UserError(f"The grid has more cells than the limit of {MAX_CELLS}.")
 
     cells: list[Cell] = []

@@ -49,7 +49,7 @@ class Corruptions:
     def frost(self, x: Array) -> Array:
         kept, added = ((1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45))[self.level]
         if self.frost_photographs:
-            photograph = self.frost_photographs[self.rng.integers(len(self.frost_photographs))]
+            photograph = self.frost_photographs[int(self.rng.integers(len(self.frost_photographs)))]
             top, left = self.rng.integers(len(photograph) - SIZE, size=2)
             ice = photograph[top : top + SIZE, left : left + SIZE] / 255
         else:

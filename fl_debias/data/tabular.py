@@ -108,7 +108,9 @@ def read_features(
 ) -> tuple[Tabular, list[str]]:
     """The usable columns among `headers`, and notes on the others and on missing cells."""
     forced = {table.header(name) for name in settings.categorical}
-    numeric, categorical, notes = [], [], []
+    numeric: list[str] = []
+    categorical: list[str] = []
+    notes = []
     for header in headers:
         is_numeric = header not in forced and cells.looks_numeric(table[header])
         if header not in forced and (reason := _why_unusable(header, table[header], is_numeric)):

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -50,7 +51,7 @@ def _colour(position: int, count: int) -> tuple[float, float, float, float]:
 
 
 def _legend(axes: Axes, names: Sequence[str], columns: int) -> None:
-    handles = [*axes.lines] or [*axes.containers] or [*axes.collections]
+    handles: list[Any] = [*axes.lines, *axes.containers, *axes.collections]
     axes.figure.legend(handles, names, loc="outside lower center", ncols=columns, fontsize=8)
 
 
@@ -114,9 +115,8 @@ def scatter(title: str, points: Array, codes: Array, names: Sequence[str]) -> st
     png = io.BytesIO()
     with _chart(png, title, 4.2) as axes:
         for code in range(len(names)):
-            axes.scatter(
-                *points[codes == code].T, s=12, linewidths=0, color=_colour(code, len(names))
-            )
+            x, y = points[codes == code].T
+            axes.scatter(x, y, s=12, linewidths=0, color=_colour(code, len(names)))
         axes.set_axis_off()
         if len(names) <= 20:
             _legend(axes, _ticks(names)[1], 5 if max(map(len, names)) < 11 else 3)
