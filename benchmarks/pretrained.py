@@ -66,8 +66,8 @@ def bert(path: Path, seed: int) -> None:
     samples = Samples(fetch, labels, biases[:, None])
     training, test = (samples.subset(part.nonzero().flatten()) for part in (~is_test, is_test))
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
-    train(model, training, lr=3e-5, batch_size=32, epochs=1)
-    tuning = FinetuneSettings(steps=20, batch_size=32, optimizer="adam", lr=3e-5)
+    train(model, training, lr=1e-4, batch_size=32, epochs=2)
+    tuning = FinetuneSettings(steps=30, batch_size=32, optimizer="adam", lr=1e-4)
     compare(model, training, test, tuning, steps=50, batch_size=32, seed=seed)
 
 

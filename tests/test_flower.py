@@ -10,7 +10,7 @@ import tempfile
 import time
 import uuid
 import zipfile
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,6 @@ import pytest
 from flwr.cli.build import build_fab_from_disk
 
 from fl_debias.launch.bundle import PACKAGES
-from fl_debias.launch.environment import flower_environment
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.simulation import start_superlink
 from fl_debias.rundir import RunFolder
@@ -116,8 +115,9 @@ def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):
     killed.wait_for((folder.checkpoints / "search").exists)
     killed.process.kill()
     killed.finish(status=-signal.SIGKILL)
-    Command("resume", folder.path).finish()
     assert killed.survivors() == []
+    assert folder.summary()["status"] == "running"
+    Command("resume", folder.path).finish()
     assert_same_run(folder, finished)
 
 
@@ -154,19 +154,10 @@ def test_every_algorithm_runs_and_a_failure_has_a_true_status(tmp_path):
             assert same(private_state(folder), private_state(twin))
 
 
-@contextmanager
-def own_superlink(log):
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ProcessTree(flower_environment(Path(scratch)), log) as tree,
-    ):
-        start_superlink(tree)
-        yield tree
-
-
 def test_plain_flwr_run_uses_the_nodes_present_and_refuses_to_wait_for_more(tmp_path):
     settings = " ".join(word for word in QUICK if not word.startswith("clients"))
-    with own_superlink(tmp_path / "log") as tree:
+    with ProcessTree(tmp_path / "log") as tree:
+        start_superlink(tree)
         for extra in ("", "clients=3"):
             tree.start(
                 ["flwr", "run", str(ROOT), "--stream", "-c", f"settings='{settings} {extra}'"]

@@ -3,7 +3,6 @@
 import json
 import socket
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from rich.console import Console
 
 from fl_debias.errors import RunError, UserError
 from fl_debias.launch.bundle import lay_out_app
-from fl_debias.launch.environment import flower_environment
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.progress import progress_display
 from fl_debias.launch.resources import Resources
@@ -27,20 +25,11 @@ def simulate(folder: RunFolder, console: Console) -> None:
     folder.set_status("starting")
     folder.progress_file.unlink(missing_ok=True)
     try:
-        # Ray puts sockets in here, and a socket's path must be short.
-        short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
-        with (
-            tempfile.TemporaryDirectory(
-                prefix="fld", dir=short, ignore_cleanup_errors=True
-            ) as scratch,
-            ProcessTree(flower_environment(Path(scratch)), folder.log_file) as tree,
-            progress_display(folder, console) as refresh,
-        ):
-            stream = _submit(tree, Path(scratch), folder, resources)
+        with ProcessTree(folder.log_file) as tree, progress_display(folder, console) as refresh:
+            stream = _submit(tree, folder, resources)
             # `flwr run --stream` exits 0 whatever happens, so the run folder has the last word.
             while folder.summary()["status"] in ("starting", "running") and stream.poll() is None:
                 refresh()
-                tree.take_note()
                 time.sleep(0.3)
             _raise_unless_complete(folder)
     except KeyboardInterrupt:
@@ -77,16 +66,14 @@ def start_superlink(tree: ProcessTree) -> None:
     raise RunError(f"Flower's SuperLink did not start; see {tree.log}.")
 
 
-def _submit(
-    tree: ProcessTree, scratch: Path, folder: RunFolder, resources: Resources
-) -> subprocess.Popen[bytes]:
+def _submit(tree: ProcessTree, folder: RunFolder, resources: Resources) -> subprocess.Popen[bytes]:
     start_superlink(tree)
     # A file, since Flower's KEY=VALUE parser cannot quote every path.
-    run_config = scratch / "run.toml"
+    run_config = tree.scratch / "run.toml"
     run_config.write_text(f"resume = {json.dumps(str(folder.path), ensure_ascii=False)}\n", "utf-8")
     return tree.start(
         [
-            *("flwr", "run", str(lay_out_app(scratch / "app")), "--stream"),
+            *("flwr", "run", str(lay_out_app(tree.scratch / "app")), "--stream"),
             *("--run-config", str(run_config)),
             *("--federation-config", resources.federation_config()),
         ]
