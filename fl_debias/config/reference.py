@@ -13,8 +13,8 @@ _INTRODUCTION = """\
 
 Give settings as `KEY=VALUE` words or in a YAML file, nested or with dotted keys. Words override
 the file, and the file overrides its `preset`. With no preset and no data named, the preset is
-`demo`. Write a list as `a,b` or `[a,b]`, and no value as `null`. Paths are relative to the folder
-that you run from.
+`demo`; your own data picks an `own-*` preset. Write a list as `a,b` or `[a,b]`, and no value as
+`null`. Paths are relative to the folder that you run from.
 
 ```yaml
 preset: biased-mnist
