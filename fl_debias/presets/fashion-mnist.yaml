@@ -4,4 +4,5 @@ clients: 20
 data: {name: fashion-mnist, validation: 0}
 partition: {kind: dirichlet, alpha: 0.1, pool: true}
 model: {name: compact, width: 0.5}
-train: {lr: 0.02, batch_size: 64}
+train: {lr: 0.03, batch_size: 64, clip: 2}
+dbe: {kappa: 0.1}

@@ -105,6 +105,12 @@ def test_mutual_information_at_its_extremes():
     assert mutual_information(100 * torch.eye(3)[:1], bias[:1]) == 0
 
 
+def test_mutual_information_has_a_finite_gradient_for_a_value_never_seen_or_guessed():
+    logits = torch.tensor([[50.0, 0, -50], [0, 50, -50]], requires_grad=True)
+    mutual_information(logits, torch.tensor([0, 1])).backward()
+    assert logits.grad.isfinite().all()
+
+
 @pytest.mark.parametrize("weighting", ["aligned", "group"])
 def test_weights_at_rho_099_are_the_papers(weighting):
     counts = torch.full((10, 10), 10).fill_diagonal_(8910)
