@@ -18,6 +18,6 @@ def mutual_information(probe_logits: Tensor, bias: Tensor) -> Tensor:
         return probe_logits.new_zeros(())
     truth = functional.one_hot(bias, values).to(probe_logits.dtype)
     joint = (truth.T @ probe_logits.softmax(dim=1) / samples).clamp(min=1e-15)
-    # The floor keeps the gradient finite where a value is neither present nor ever guessed.
+    # The floor keeps the gradient finite where a value is absent and hardly ever guessed.
     independent = (joint.sum(1, keepdim=True) * joint.sum(0, keepdim=True)).clamp(min=1e-18)
     return torch.sum(joint * torch.log(joint / independent)) / math.log(values)

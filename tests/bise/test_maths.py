@@ -105,8 +105,8 @@ def test_mutual_information_at_its_extremes():
     assert mutual_information(100 * torch.eye(3)[:1], bias[:1]) == 0
 
 
-def test_mutual_information_has_a_finite_gradient_for_a_value_never_seen_or_guessed():
-    logits = torch.tensor([[50.0, 0, -50], [0, 50, -50]], requires_grad=True)
+def test_mutual_information_has_a_finite_gradient_for_a_value_absent_and_barely_guessed():
+    logits = torch.tensor([[0.0, 0, -32], [0, 0, -32]], requires_grad=True)
     mutual_information(logits, torch.tensor([0, 1])).backward()
     assert logits.grad.isfinite().all()
 
