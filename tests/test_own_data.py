@@ -134,6 +134,12 @@ def test_missing_cells_are_counted_and_no_row_goes_silently(tmp_path):
         assert note in " ".join(found.notes)
 
 
+def test_a_word_among_a_few_codes_makes_a_category(tmp_path):
+    found = look(saved(tmp_path, changed(slice(0, 30), "visits", "9+")), *ROLES)
+    assert "9+" in found.schema.encoding["categorical"]["visits"]
+    assert "read as categories, since it holds '9+'" in found.notes[-1]
+
+
 def test_a_rare_group_is_in_every_split():
     table = visits()
     table.loc[:2, ["sex", "outcome"]] = "X", "<script>"

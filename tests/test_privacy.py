@@ -60,6 +60,7 @@ def test_replies_hold_only_weights_aggregates_and_counts(watched):
     largest |= {"reports/dbe/mean": features, "reports/fedgen/frequencies": 10}
     largest |= {
         "counts/train": 100,
+        "counts/predicted": 100,
         "counts/test": 200,
         "counts/validation": 200,
         "counts/personal": 2,

@@ -1,6 +1,7 @@
 """What the text in a table's cells means: missing, a number, a date, or a category."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -38,9 +39,9 @@ def is_date(cell: str) -> bool:
 
 
 def parse_number(cell: str, style: Decimal) -> float | None:
-    bare = cell.translate(_DECORATION)
-    if bare.startswith("(") and bare.endswith(")"):  # an accountant's minus
-        bare = f"-{bare[1:-1]}"
+    bare = unicodedata.normalize("NFKC", cell).translate(_DECORATION)
+    if bare.endswith("-") or (bare.startswith("(") and bare.endswith(")")):  # accountants' minus
+        bare = f"-{bare.strip('()-')}"
     if len(bare) > 40 or not _NUMBERS[style].fullmatch(bare):
         return None
     decimal, thousands = _MARKS[style]
@@ -51,17 +52,13 @@ def present(cells: Iterable[str]) -> Counter[str]:
     return Counter({cell: count for cell, count in Counter(cells).items() if not is_missing(cell)})
 
 
-def looks_numeric(cells: Sequence[str]) -> bool:
-    """Mostly numbers. Stray words among a few codes, as in 1, 2, 3+, make it categorical."""
+def words_among_numbers(cells: Sequence[str]) -> list[str] | None:
+    """The values that are not numbers, in a column of mostly numbers. None for any other."""
     counts = present(cells)
-    numeric = [
-        c
-        for c in counts
-        if parse_number(c, "point") is not None or parse_number(c, "comma") is not None
+    words = [
+        c for c in counts if parse_number(c, "point") is None and parse_number(c, "comma") is None
     ]
-    if len(numeric) == len(counts):
-        return bool(counts)
-    return len(numeric) > 12 and sum(counts[cell] for cell in numeric) > 0.8 * counts.total()
+    return words if sum(counts[word] for word in words) < 0.2 * counts.total() else None
 
 
 def decimal_style(table: Table, columns: Iterable[str]) -> Decimal:

@@ -20,6 +20,7 @@ from fl_debias.storage import Json
 MAX_CATEGORIES = 200  # of one column; rarer values are coded like unseen ones
 MIN_ROWS = 3  # a category's name leaves a client only if this many training rows have it
 MAX_DEVIATIONS = 10
+_FEW_CODES = 12  # as in 1, 2, 3+; among more numbers than this, a word is a mistake
 _IDENTIFIER_NAME = re.compile(r"(.*_)?(id|uuid|index|key|no|nr|number|row)|unnamed.*")
 
 
@@ -112,7 +113,13 @@ def read_features(
     categorical: list[str] = []
     notes = []
     for header in headers:
-        is_numeric = header not in forced and cells.looks_numeric(table[header])
+        words = None if header in forced else cells.words_among_numbers(table[header])
+        is_numeric = words is not None
+        if words and len(set(table[header])) <= _FEW_CODES:
+            is_numeric = False
+            notes.append(
+                f"The column '{header}' is read as categories, since it holds '{words[0]}'."
+            )
         if header not in forced and (reason := _why_unusable(header, table[header], is_numeric)):
             notes.append(f"Warning: the column '{header}' is left out: {reason}.")
             continue
