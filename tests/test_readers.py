@@ -12,6 +12,7 @@ from fl_debias.data import images
 from fl_debias.data.corruptions import NAMES, Corruptions
 from fl_debias.data.idx import read_idx
 from fl_debias.data.mnist import COLOURS, LEFT_COLOURS
+from fl_debias.data.pixels import image_encoding
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.sources import read_dataset
 from fl_debias.errors import UserError
@@ -199,6 +200,6 @@ def test_images_decode_alike_in_every_mode_cached_or_not(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MAX_CACHE_BYTES", 0)
     on_demand = images.image_files(paths, 8, tmp_path / "unused")
     for source in (cached, on_demand):
-        batch = source.encoder({"mean": [0.0], "deviation": [1.0]})(torch.arange(6))
+        batch = source.encoder(image_encoding([3, 8, 8], "unit"))(torch.arange(6))
         torch.testing.assert_close(batch, torch.tensor(grey / 255).float().expand(6, 3, 8, 8))
     assert not list((tmp_path / "unused").rglob("*.npy"))
