@@ -1,7 +1,7 @@
 """How whole runs grow with the data.
 
 python benchmarks/scale.py rows     # a table of 20,000 rows, then of 200,000
-python benchmarks/scale.py images   # 4.7 GB of decoded images, under a watch on memory
+python benchmarks/scale.py images   # 9.4 GB of decoded images, under a watch on memory
 """
 
 import contextlib
@@ -62,7 +62,7 @@ def rows(scratch: Path) -> None:
     print(f"ratio: {seconds[1] / seconds[0]:.1f}")
 
 
-def images(scratch: Path, count: int = 6000, side: int = 512) -> None:
+def images(scratch: Path, count: int = 12_000, side: int = 512) -> None:
     for number in range(count):
         (folder := scratch / "set" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("L", (16, 16), 200 * (number % 2)).save(folder / f"{number}.png")

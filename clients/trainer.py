@@ -48,7 +48,8 @@ def train_phase(
                 layer.eval()
 
     samples = augmented(samples, settings.augment)
-    losses = []
+    # Summed in place: small tensors kept among large batches would fragment the heap.
+    total, steps = torch.zeros((), device=model.device), 0
     for _ in range(phase.epochs or settings.epochs):
         for indices in batches(len(samples), settings):
             inputs = samples.fetch(indices).to(model.device)
@@ -58,7 +59,8 @@ def train_phase(
                 if (offset := plugin.offset()) is not None:
                     shifted = shifted + offset
             loss = functional.cross_entropy(model.head(shifted), labels)
-            losses.append(loss.detach())
+            total += loss.detach()
+            steps += 1
             for plugin in phase.plugins:
                 if (penalty := plugin.penalty(Step(model, inputs, labels, features))) is not None:
                     loss = loss + penalty
@@ -68,7 +70,7 @@ def train_phase(
             optimizer.step()
             optimizer.zero_grad()
 
-    mean_loss = float(torch.stack(losses).mean())
+    mean_loss = float(total) / steps
     if not (mean_loss < DIVERGED_LOSS and all(weight.isfinite().all() for weight in weights)):
         raise RunError(f"its loss diverged ({mean_loss:.3g}). Lower train.lr.")
     return mean_loss, _moments(optimizer) if settings.keep_optimizer else {}

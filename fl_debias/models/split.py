@@ -30,8 +30,12 @@ class SplitModel(nn.Module):
     @torch.no_grad()
     def features(self, samples: Samples) -> Tensor:
         self.eval()
-        batches = [self.extractor(inputs) for inputs in samples.batches(self.device)]
-        return torch.cat([self.head.weight.new_empty(0, self.head.in_features), *batches])
+        # Filled in place: small tensors kept among large batches would fragment the heap.
+        features, done = self.head.weight.new_empty(len(samples), self.head.in_features), 0
+        for batch in map(self.extractor, samples.batches(self.device)):
+            features[done : done + len(batch)] = batch
+            done += len(batch)
+        return features
 
     @torch.no_grad()
     def absorb(self, offset: Tensor) -> None:
