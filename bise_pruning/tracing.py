@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import scipy
 import torch
-from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
@@ -38,7 +38,7 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.called: list[str] = []  # linear and convolutional layers, in order
         self._names = {module: name for name, module in model.named_modules()}
-        self._merged = DisjointSet([_FIXED])
+        self._merged = scipy.cluster.hierarchy.DisjointSet([_FIXED])
         self._pins = {_FIXED: "is tied to channels that cannot be removed"}
         self._sides: dict[tuple[str, Side], Tensor] = {}
         self._producers: set[str] = set()

@@ -2,16 +2,22 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
+import torch
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from bise_pruning.errors import BiseError
 from clients import evaluation, masks, training
-from clients.node import Client, client_for
+from clients.node import Client
+from clients.simulated import simulated_clients
+from clients.site import Site
+from fl_debias.data.images import UnreadableImage
+from fl_debias.deployment.folders import NodeConfig
 from fl_debias.errors import RunError, UserError
 from fl_debias.launch.environment import confine_foreign_simulation
-from fl_debias.wire import Packer, Packet, unpack
+from fl_debias.wire import BAD_DATA, Packer, Packet, unpack
 
 Handler = Callable[[Client, Packet], Packet]
 HANDLERS: dict[str, Handler] = {
@@ -29,6 +35,7 @@ HANDLERS: dict[str, Handler] = {
 # Flower imports this module just before it starts Ray.
 confine_foreign_simulation()
 app = ClientApp()
+log = logging.getLogger(__name__)
 
 
 @app.query("identify")
@@ -40,19 +47,34 @@ def identify(message: Message, context: Context) -> Message:
 def answer(message: Message, context: Context) -> Message:
     try:
         request = unpack(message.content)
-        client = client_for(request.fields["briefing"], context.node_config)
-        reply = HANDLERS[message.metadata.message_type](client, request)
-    except (RunError, UserError, BiseError) as error:
+        route = message.metadata.message_type
+        client = _client(request.fields["briefing"], context, route)
+        torch.set_num_threads(client.config.threads)
+        reply = HANDLERS[route](client, request)
+    except UnreadableImage as error:
+        log.error("%s", error)  # a file's name may be a patient's
+        return Message(Error(0, "one of its images cannot be read; see its log."), reply_to=message)
+    except UserError as error:
+        return Message(Error(BAD_DATA, str(error)), reply_to=message)
+    except (RunError, BiseError) as error:
         return Message(Error(0, str(error)), reply_to=message)
     except Exception as error:
         # Any other exception's text may quote data, so it stays in this node's log.
-        logging.getLogger(__name__).exception("A message could not be answered")
+        log.exception("A message could not be answered")
         return Message(
             Error(0, f"it raised {type(error).__name__}; see its log."), reply_to=message
         )
     return Message(Packer().pack(reply), reply_to=message)
 
 
-for route in HANDLERS:
-    category, action = route.split(".")
+def _client(briefing: str, context: Context, route: str) -> Client:
+    node = context.node_config
+    if "partition-id" in node and "data-path" not in node:
+        return simulated_clients(briefing)[int(node["partition-id"])]
+    site = Site(briefing, NodeConfig.of(dict(node), Path.cwd()))
+    site.require_same_data(has_begun=not route.startswith("query."))
+    return site
+
+
+for category, action in (name.split(".") for name in HANDLERS):
     getattr(app, category)(action)(answer)

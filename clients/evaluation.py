@@ -9,9 +9,10 @@ from bise_pruning.weights import GroupWeights, count_groups
 from clients.learner import Learner
 from clients.masks import debiasing_data
 from clients.node import Client
-from fl_debias import seeds, storage
+from fl_debias import seeds
 from fl_debias.algorithms.calibration import calibrate
 from fl_debias.metrics import count_hits
+from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
 from fl_debias.tensors import Tensors, prefixed, section, snapshot
 from fl_debias.wire import Packet
@@ -49,15 +50,16 @@ def evaluate(client: Client, request: Packet) -> Packet:
             # Unbalanced, the new offset would bring the shortcut back.
             balance = _sample_weights(client, request) if is_pruned and not fields["late"] else None
             offset = _calibrated(client, personal, offset, config.rounds, balance)
-        own = section("model", private) if personal is shared else snapshot(personal)
-        state = {"offset": offset.cpu()} | prefixed("model", own)
-        storage.write_tensors(client.folder / "personal" / f"{stage}.safetensors", state)
 
     counts = _test_counts(client, shared, personal, offset)
     if config.algorithm.kind.has_global_model:
         validation = client.data.validation
         predictions = _predict(shared, shared.features(validation))
         counts["validation"] = count_hits(predictions, validation, client.run.schema.group_shape)
+    if fields["personalize"]:
+        own = section("model", private) if personal is shared else snapshot(personal)
+        saved = SavedModel(config.model, client.run.schema, weights, plan)
+        client.keep(stage, saved, {"offset": offset.cpu()} | prefixed("model", own), counts)
     return Packet(sections={"counts": counts})
 
 

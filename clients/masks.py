@@ -16,6 +16,7 @@ from fl_debias import seeds, storage
 from fl_debias.data.augment import augmented
 from fl_debias.data.dataset import ClientData
 from fl_debias.debiasing import prepare_retraining
+from fl_debias.errors import RunError
 from fl_debias.tensors import snapshot
 from fl_debias.wire import Packet
 
@@ -96,6 +97,8 @@ def _frozen_model(run: Run, request: Packet) -> GatedModel:
             if stale != path:
                 stale.unlink(missing_ok=True)
         storage.write_tensors(path, request.sections["model"], request.fields["structure"])
+    if not path.exists():
+        raise RunError("its copy of the frozen model is gone.")
     return _gated(run, path)
 
 

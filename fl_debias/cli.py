@@ -73,10 +73,14 @@ def prune(path: Folder, words: Overrides = None) -> None:
 @app.command()
 def check(words: Experiment = None) -> None:
     """Validate settings and data, and show the clients and groups."""
-    from fl_debias.preflight import survey
+    from fl_debias.preflight import survey, with_sites
     from fl_debias.report.survey import print_survey
 
-    print_survey(console, survey(_config(words)))
+    if (config := _config(words)).is_deployed:
+        console.print(f"The settings are fine. Sites: {', '.join(with_sites(config).sites)}.")
+        console.print("They check their data when a run starts, before round 1.")
+    else:
+        print_survey(console, survey(config))
 
 
 @app.command()
@@ -159,6 +163,68 @@ def export(
 
     written, error = write(RunFolder.open(path), out, format_, stage, client)
     console.print(f"Wrote {written}; its logits are within {error:.0e} of the model's.")
+
+
+@app.command()
+def partition(
+    words: Experiment = None,
+    out: Annotated[Path, typer.Option(help="A new folder.")] = Path("partition"),
+) -> None:
+    """Write a simulation's clients out as one data folder for each site."""
+    from fl_debias.rehearsal import write_partition
+
+    folders = write_partition(_config(words), out)
+    rows = [[name, str(folder)] for name, folder in folders.items()]
+    print_table(console, [["site", "data folder"], *rows], numbers=False)
+    console.print(f"On sites of these names, {out / 'experiment.yaml'} repeats the simulation.")
+
+
+@app.command()
+def deploy(
+    host: Annotated[
+        str, typer.Argument(metavar="HOST[:PORT]", help="Where sites reach the coordinator.")
+    ],
+    sites: Annotated[
+        list[str],
+        typer.Argument(metavar="SITE[=KEY.pub]...", help="Without a public key, one is made."),
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder, or one to add sites to.")] = Path(
+        "federation"
+    ),
+    control_port: Annotated[
+        int | None, typer.Option(help="The SuperLink's, on loopback; by default PORT + 1.")
+    ] = None,
+) -> None:
+    """Write a coordinator's folder, and one for each site."""
+    from fl_debias.deployment.generate import deploy as write
+
+    rows = [
+        [name, str(site.path), "in the folder" if site.key.exists() else "the site's own"]
+        for name, site in write(host, sites, out, control_port).items()
+    ]
+    print_table(console, [["site", "folder", "private key"], *rows], numbers=False)
+    console.print(f"The coordinator's folder is {(out / 'coordinator').resolve()}.")
+    console.print("Move each folder to its machine, and run `fl-debias serve FOLDER` there.")
+
+
+@app.command()
+def keygen(path: Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]) -> None:
+    """Make a site's own key, so that only the public half leaves the site."""
+    from fl_debias.deployment.folders import SiteFolder
+    from fl_debias.deployment.generate import make_site_key
+
+    make_site_key(site := SiteFolder(path))
+    console.print(f"Hand {site.public_key} to the coordinator. {site.key} stays here.")
+
+
+@app.command()
+def serve(
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="A folder from `deploy`.")],
+) -> None:
+    """Run a coordinator or a site, and restart it whenever it stops."""
+    from fl_debias.deployment.serve import serve as keep_running
+
+    keep_running(path, console)
 
 
 @app.command()

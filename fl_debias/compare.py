@@ -70,7 +70,8 @@ def run_grid(cells: Sequence[Cell], out: Path, console: Console) -> dict[str, st
         console.print(f"[{number}/{len(cells)}] {title}")
         try:
             if RunFolder(path).config_file.exists():
-                operational = {key: getattr(cell.config, key) for key in runs.OPERATIONAL}
+                flat = to_flat(cell.config)
+                operational = {key: flat[key] for key in runs.OPERATIONAL if key in flat}
                 runs.resume(RunFolder(path), operational | {"rounds": cell.config.rounds}, console)
             else:
                 runs.start(cell.config, path, console)
@@ -105,7 +106,8 @@ def _require_compatible(cells: Sequence[Cell], out: Path) -> None:
         if (folder := RunFolder(cell.folder(out))).config_file.exists():
             stored = to_flat(folder.config())
             for key, value in to_flat(cell.config).items():
-                free = key in ("rounds", *runs.OPERATIONAL) or (key == "clients" and value is None)
+                is_settled_later = key in ("clients", "sites") and not value
+                free = key in ("rounds", *runs.OPERATIONAL) or is_settled_later
                 if not free and stored.get(key) != value:
                     raise UserError(
                         f"{folder.path} was run with {key}={stored.get(key)}. Choose another --out."

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,14 +17,16 @@ from fl_debias import storage
 from fl_debias.config.model import Config
 from fl_debias.console import spreadsheet_text
 from fl_debias.data.agreement import agree
-from fl_debias.data.dataset import ClientData, Schema, Shard
+from fl_debias.data.dataset import ClientData, Schema, Shard, natural_order
 from fl_debias.data.settings import LISTED
 from fl_debias.data.sources import pooled, simulate, single_shard
+from fl_debias.deployment.folders import CoordinatorFolder
 from fl_debias.errors import UserError
 from fl_debias.imports import import_extra
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.models.split import SplitModel
 from fl_debias.rundir import RunFolder
+from fl_debias.settings import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -62,28 +64,53 @@ def survey(config: Config) -> Survey:
         raise UserError(f"late_clients={config.late_clients} leaves no client to train.")
     if config.device == "cuda" and not torch.cuda.is_available():
         raise UserError("device=cuda, but PyTorch finds no GPU.")
-    if not any(len(shard.test) for shard in shards.values()):
-        raise UserError("The data is too small to hold out a test set.")
-    if config.tensorboard:
-        import_extra("tensorboard", "tensorboard")
-    schema = agree({name: shard.describe() for name, shard in shards.items()}, config.data)
+    descriptions = {name: shard.describe() for name, shard in shards.items()}
+    schema = agree(descriptions, config.data)
     counts = {
         name: group_counts(shard.encode(schema).train, schema) for name, shard in shards.items()
     }
-    model = build_model(config.model, schema, config.seed)
+    members = list(counts.values())[: len(shards) - config.late_clients]
+    sizes = {name: description["sizes"] for name, description in descriptions.items()}
+    require_runnable(config, schema, sizes, torch.stack(members).sum(0))
 
     notes = list(next(iter(shards.values())).dataset.notes)
-    if config.debiases:
-        members = list(shards)[: len(shards) - config.late_clients]
-        total = torch.stack([counts[name] for name in members]).sum(0)
-        validation = sum(len(shards[name].validation) for name in members)
-        if config.bise.data_path:
-            held = operator_data(config, schema)
-            total, validation = group_counts(held.train, schema), len(held.validation)
-        require_prunable(config, schema, model, total, validation)
-    elif config.data.has_bias_labels and not config.algorithm.kind.has_global_model:
+    if config.data.has_bias_labels and not config.algorithm.kind.has_global_model:
         notes.append(f"{config.algorithm.name} has no global model to prune, so BISE will not run.")
     return Survey(config, schema, shards, counts, notes)
+
+
+def with_sites(config: Config) -> Config:
+    """With `sites` settled. Their data is checked when the run starts, before round 1."""
+    sites = list(dict.fromkeys(config.sites))
+    if config.coordinator:
+        registered = natural_order(CoordinatorFolder.open(config.coordinator).sites())
+        for site in sites:
+            if site not in registered:
+                raise UserError(f"No site '{site}' is registered. {did_you_mean(site, registered)}")
+        sites = sites or registered
+    if config.clients not in (None, len(sites)):
+        raise UserError(f"clients={config.clients}, but there are {len(sites)} sites.")
+    if config.late_clients >= len(sites):
+        raise UserError(f"With {len(sites)} sites, and {config.late_clients} late, none can train.")
+    return config.model_copy(update={"sites": sites, "clients": len(sites)})
+
+
+def require_runnable(
+    config: Config, schema: Schema, sizes: Mapping[str, Sequence[int]], counts: Tensor
+) -> None:
+    """`counts` are the training rows by group, of all the clients that train."""
+    if not any(test for _, _, test in sizes.values()):
+        raise UserError("The data is too small to hold out a test set.")
+    if config.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+    model = build_model(config.model, schema, config.seed)
+    if config.debiases:
+        members = list(sizes.values())[: len(sizes) - config.late_clients]
+        validation = sum(validation for _, validation, _ in members)
+        if config.bise.data_path:
+            held = operator_data(config, schema)
+            counts, validation = group_counts(held.train, schema), len(held.validation)
+        require_prunable(config, schema, model, counts, validation)
 
 
 def group_counts(samples: Samples, schema: Schema) -> Tensor:

@@ -1,8 +1,10 @@
 """The run folder: where each file lives, and how it is opened, locked and archived."""
 
 import fcntl
+import re
 import shutil
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,6 +33,8 @@ class RunFolder:
         self.log_file = self.path / "flower.log"
         self.notes_file = self.path / "notes.json"
         self.splits_file = self.path / "splits.csv"
+        self.absences_file = self.path / "absences.json"
+        self.sites_file = self.path / "sites.json"
         self.checkpoints = self.path / "checkpoints"
         self.models = self.path / "models"
         self.results = self.path / "results"
@@ -89,6 +93,19 @@ class RunFolder:
                 time.sleep(0.2)
             yield
 
+    def is_locked(self) -> bool:
+        with suppress(UserError), self.lock():
+            return False
+        return True
+
+    def identity(self) -> str:
+        """The run's name on each site's disk. It lasts through resuming and moving the folder."""
+        path = self.path / "identity.json"
+        if not path.exists():
+            name = re.sub(r"[^a-z0-9_]+", "-", self.path.name.lower()).strip("-_")[:40] or "run"
+            storage.write_json(path, {"identity": f"{name}-{uuid.uuid4().hex[:8]}"})
+        return str(storage.read_json(path)["identity"])
+
     def config(self) -> Config:
         return combine(read_file(self.config_file), {})
 
@@ -108,6 +125,31 @@ class RunFolder:
     def notes(self) -> list[str]:
         return storage.read_json(self.notes_file)["notes"] if self.notes_file.exists() else []
 
+    def absences(self) -> Json:
+        """For each client that was ever left out of an exchange: how often, and the last cause."""
+        path = self.absences_file
+        return storage.read_json(path)["clients"] if path.exists() else {}
+
+    def record_absences(self, what: str, causes: dict[str, str]) -> None:
+        known = self.absences()
+        for client, cause in causes.items():
+            count = known.get(client, {}).get("count", 0) + 1
+            known[client] = {"count": count, "what": what, "cause": cause}
+        storage.write_json(self.absences_file, {"clients": known})
+
+    def unscored(self, name: str) -> list[str]:
+        """The clients that have not yet scored, and so received, the model of this result."""
+        scored = (self.result(name) or {}).get("clients", {})
+        return [c for c in storage.read_json(self.roster_file)["sizes"] if c not in scored]
+
+    def undelivered(self) -> dict[str, list[str]]:
+        """The finished stages that some clients lack, with those clients."""
+        return {s: c for s in STAGES if self.result(s) and (c := self.unscored(s))}
+
+    def editions(self) -> int:
+        """How many sets of earlier results are kept."""
+        return max((int(p.name) for p in self.path.glob("earlier/[0-9]*")), default=0)
+
     def rounds_done(self) -> int:
         return max((int(p.stem) for p in self.checkpoints.glob("train/[0-9]*")), default=0)
 
@@ -124,7 +166,7 @@ class RunFolder:
     def archive(self, keep_global: bool) -> Path:
         """Copy the results to earlier/N, then clear what is about to be made anew."""
         earlier = self.path / "earlier"
-        target = earlier / str(1 + max((int(p.name) for p in earlier.glob("[0-9]*")), default=0))
+        target = earlier / str(1 + self.editions())
         partial = earlier / ".partial"
         personal = list(self.clients.glob("*/personal"))
         files = (

@@ -6,13 +6,14 @@ import os
 import re
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors
-import safetensors.torch
 
 from fl_debias.errors import RunError
-from fl_debias.tensors import Tensors
+
+if TYPE_CHECKING:  # a service that only keeps processes running has no use for torch
+    from fl_debias.tensors import Tensors
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -22,11 +23,12 @@ class UnreadableFile(RunError):
     """A stored file is missing, truncated or not ours."""
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
     """Either the whole new file is there afterwards, or the old one is untouched."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch(0o600 if private else 0o666)
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
@@ -49,13 +51,15 @@ def read_json(path: Path) -> Json:
         raise UnreadableFile(f"Cannot read {path}: {error}") from error
 
 
-def write_tensors(path: Path, tensors: Tensors, fields: Json | None = None) -> None:
+def write_tensors(path: Path, tensors: "Tensors", fields: Json | None = None) -> None:
+    from safetensors.torch import save
+
     header = json.dumps({"format": FORMAT} | (fields or {}))
     packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, safetensors.torch.save(packed, {"fl_debias": header}))
+    write_bytes(path, save(packed, {"fl_debias": header}))
 
 
-def read_tensors(path: Path) -> tuple[Tensors, Json]:
+def read_tensors(path: Path) -> tuple["Tensors", Json]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             fields = _checked(json.loads((file.metadata() or {})["fl_debias"]), path)

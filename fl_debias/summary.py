@@ -48,7 +48,7 @@ def write_summary(folder: RunFolder, status: str) -> Json:
         "mdl_bits": (folder.result("analysis") or {}).get("mdl_bits"),
         "stages": {name: score for name, score in scores.items() if name in STAGES},
         "baselines": {name: score for name, score in scores.items() if name not in STAGES},
-        "warnings": _warnings(scores),
+        "warnings": _absences(folder) + _warnings(scores),
     }
     storage.write_json(folder.summary_file, summary)
     return summary
@@ -95,6 +95,20 @@ def _scores(result: Json, training_counts: Tensor | None, weights: GroupWeights 
     if late := [personal[name] for name in result["late"] if name in personal]:
         scores["late_client_accuracy"] = accuracy(torch.stack(late).sum(0))
     return scores
+
+
+def _absences(folder: RunFolder) -> list[str]:
+    left_out = [
+        f"Client '{client}' was left out of {absence['count']} of the exchanges, last "
+        f"because {absence['cause']}"
+        for client, absence in folder.absences().items()
+    ]
+    lacking = [
+        f"The {TITLES[stage]} model has not reached {', '.join(clients)}, and its figures lack "
+        "their test data. `fl-debias resume` delivers it."
+        for stage, clients in folder.undelivered().items()
+    ]
+    return left_out + lacking
 
 
 def _warnings(scores: dict[str, Json]) -> list[str]:

@@ -9,6 +9,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from fl_debias.storage import Json
 from fl_debias.tensors import Tensors
 
+BAD_DATA = 100  # an error code beyond Flower's own: the fault is in a client's data or set-up
+
 
 @dataclass
 class Packet:
@@ -50,4 +52,6 @@ class Packer:
 
 def unpack(content: RecordDict) -> Packet:
     fields = json.loads(str(content.config_records["fields"]["json"]))
+    if not isinstance(fields, dict):
+        raise TypeError("The fields are not a JSON object.")
     return Packet(fields, {k: to_tensors(v) for k, v in content.array_records.items()})

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.errors import RunError, UserError
-from fl_debias.preflight import survey
+from fl_debias.preflight import survey, with_sites
 from fl_debias.report.terminal import summary_text
 from fl_debias.rundir import RunFolder
 from strategies.nodes import wait_for_nodes
@@ -28,9 +28,11 @@ def main(grid: Grid, context: Context) -> None:
         folder, nodes = RunFolder.open(Path(request["resume"])), None
     else:
         folder, nodes = _new_run(grid, request)
-    with folder.lock():
+    with folder.lock(patience=5):  # the launcher tries it, to see whether this app is alive
         try:
-            run_experiment(grid, nodes or wait_for_nodes(grid, folder.config().clients), folder)
+            if nodes is None and not folder.config().is_deployed:
+                nodes = wait_for_nodes(grid, folder.config().clients)
+            run_experiment(grid, nodes, folder)
         except Exception as error:
             expected = isinstance(error, RunError | UserError)
             with contextlib.suppress(RunError):  # the disk may be what failed
@@ -40,10 +42,14 @@ def main(grid: Grid, context: Context) -> None:
     log.info("\n%s", summary_text(folder))
 
 
-def _new_run(grid: Grid, request: dict[str, str]) -> tuple[RunFolder, list[int]]:
+def _new_run(grid: Grid, request: dict[str, str]) -> tuple[RunFolder, dict[str, int] | None]:
     """For a plain `flwr run`. Unless told otherwise, it uses the nodes that are present."""
     experiment, overrides = request["experiment"], read_overrides(shlex.split(request["settings"]))
     config = resolve(experiment or None, overrides)
+    out = Path(request["out"] or RunFolder.new_path(Path(experiment).stem or "run"))
+    log.info("Run folder: %s", out.resolve())
+    if config.is_deployed:
+        return RunFolder.create(out, with_sites(config)), None
     count_is_fixed = (
         "clients" in overrides
         or config.partition.file
@@ -54,11 +60,4 @@ def _new_run(grid: Grid, request: dict[str, str]) -> tuple[RunFolder, list[int]]
         config = config.model_copy(update={"clients": len(wait_for_nodes(grid, None))})
     found = survey(config)
     nodes = wait_for_nodes(grid, found.config.clients)
-    out = (
-        Path(request["out"])
-        if request["out"]
-        else RunFolder.new_path(Path(experiment).stem or "run")
-    )
-    folder = found.create_folder(out)
-    log.info("Run folder: %s", folder.path)
-    return folder, nodes
+    return found.create_folder(out), nodes

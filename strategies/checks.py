@@ -33,6 +33,21 @@ def require_tensors(
             raise BadReply(f"'{name}' holds NaN or infinite values.")
 
 
+def require_description(reply: Packet) -> None:
+    match reply.fields:
+        case {
+            "name": str(),
+            "description": {
+                "labels": [*labels],
+                "biases": dict(),
+                "inputs": {"kind": str()},
+                "sizes": [int(train), int(validation), int(test)],
+            },
+        } if train > 0 <= min(validation, test) and all(isinstance(n, str) for n in labels):
+            return
+    raise BadReply("its description of its data is impossible.")
+
+
 def require_numbers(reply: Packet, *names: str) -> None:
     for name in names:
         value = reply.fields.get(name)

@@ -42,7 +42,8 @@ def count_clients_groups(session: Session) -> tuple[dict[str, Tensor], Tensors |
         return session.counts, None
     identifier, classes = Identifier(session).run(), len(session.schema.labels)
     request = Packet(sections={"model": identifier})
-    return session.ask_counts("query.infer_bias", request, (classes, classes)), identifier
+    counts = session.ask_counts("query.infer_bias", request, (classes, classes))
+    return counts, identifier
 
 
 class FederatedDebiaser:

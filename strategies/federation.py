@@ -5,62 +5,72 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
-from pathlib import Path
 
-from flwr.app import Error, Message
+from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fl_debias.config.model import Config
 from fl_debias.data.dataset import Schema
-from fl_debias.errors import RunError
+from fl_debias.errors import RunError, UserError
+from fl_debias.rundir import RunFolder
 from fl_debias.storage import Json
-from fl_debias.wire import Packer, Packet, unpack
-from strategies.checks import BadReply
-from strategies.transport import exchange
+from fl_debias.wire import BAD_DATA, Packer, Packet, unpack
+from strategies.checks import BadReply, require_description
+from strategies.nodes import connected_sites
+from strategies.transport import POLL_SECONDS, Courier
 
 Check = Callable[[str, Packet], None]
 Replies = Iterator[tuple[str, Packet]]
 log = logging.getLogger("flwr")
+_NOBODY = 0
 
 
 class Federation:
-    def __init__(self, grid: Grid, nodes: list[int], config: Config, state_root: Path) -> None:
-        self.grid, self.config, self.state_root = grid, config, state_root
-        self.nodes = {f"node {position}": node for position, node in enumerate(nodes)}
+    def __init__(self, grid: Grid, nodes: dict[str, int], folder: RunFolder) -> None:
+        self.grid, self.nodes, self.folder, self.config = grid, nodes, folder, folder.config()
+        window = max(32, 4 * (self.config.workers or 0), len(self.config.sites))
+        # On real sites each poll is a request to the SuperLink.
+        poll = 0.15 if self.config.is_deployed else POLL_SECONDS
+        self._courier = Courier(grid, window, self.config.timeout, poll)
         self.bytes_sent = 0  # of tensors, both ways
         self.brief(None)
 
     def brief(self, schema: Schema | None) -> None:
         """Every message carries the settings, so that a restarted client needs no catching up."""
-        self._briefing = json.dumps(
-            {
-                "config": self.config.model_dump(mode="json"),
-                "schema": schema and asdict(schema),
-                "state_root": str(self.state_root),
-            }
-        )
+        briefing: Json = {
+            "config": self.config.model_dump(mode="json", exclude={"coordinator"}),
+            "schema": schema and asdict(schema),
+        }
+        if self.config.is_deployed:
+            briefing |= {"identity": self.folder.identity(), "edition": self.folder.editions()}
+        else:
+            briefing["state_root"] = str(self.folder.clients)
+        self._briefing = json.dumps(briefing)
 
-    def introduce(self) -> dict[str, Json]:
-        """Learn each node's name. Returns the clients' descriptions of their data."""
-        requests = dict.fromkeys(self.nodes, Packet())
-        replies = list(self.ask("query.describe", requests, "Start-up", quorum=1))
+    def introduce(self, quorum: float | None) -> dict[str, Json]:
+        """Learn each simulated node's name. Returns the clients' descriptions of their data."""
+
+        def check(asked: str, reply: Packet) -> None:
+            require_description(reply)
+            if self.config.sites and reply.fields["name"] != asked:
+                raise BadReply(f"its node config calls it '{reply.fields['name']}'.")
+
+        requests = dict.fromkeys(self.config.sites or self.nodes, Packet())
+        replies = list(self.ask("query.describe", requests, "Start-up", check, quorum))
         self.nodes = {reply.fields["name"]: self.nodes[node] for node, reply in replies}
         return {reply.fields["name"]: reply.fields["description"] for _, reply in replies}
 
     def messages(self, route: str, requests: Mapping[str, Packet]) -> list[Message]:
+        if self.config.sites:
+            self.nodes = connected_sites(self.grid, self.config.sites)
         packer, messages = Packer(), []
         for name, request in requests.items():
             briefed = Packet(request.fields | {"briefing": self._briefing}, request.sections)
-            messages.append(Message(packer.pack(briefed), self.nodes[name], route))
-            self.bytes_sent += request.size
+            messages.append(Message(packer.pack(briefed), self.nodes.get(name, _NOBODY), route))
+            self.bytes_sent += request.size if name in self.nodes else 0
         return messages
 
     def send(self, messages: Iterable[Message]) -> Iterator[Message]:
-        """A reply to each message, in order; an error stands in for one that did not come."""
-        window = max(32, 4 * (self.config.workers or 0))
-        for message, reply in exchange(self.grid, messages, window, self.config.timeout):
-            late = Error(0, f"no reply within {self.config.timeout} s.")
-            yield reply or Message(late, reply_to=message)
+        return self._courier.deliver(list(messages))
 
     def accept(
         self,
@@ -71,8 +81,9 @@ class Federation:
         quorum: float | None = None,
     ) -> Replies:
         """The usable replies. Raises as soon as too few of them can still come."""
-        needed = math.ceil(round((quorum or self.config.quorum) * len(asked), 6))
-        failures = []
+        share = self.config.quorum if quorum is None else quorum
+        needed = math.ceil(round(share * len(asked), 6))
+        causes: dict[str, str] = {}
         for name, reply in zip(asked, replies, strict=True):
             try:
                 packet = _open(reply)
@@ -81,14 +92,18 @@ class Federation:
                     check(name, packet)
             except BadReply as cause:
                 log.warning("%s: client '%s' is left out: %s", what, name, cause)
-                failures.append(f"Client '{name}': {cause}")
-                if len(asked) - len(failures) < needed:
+                causes[name] = str(cause)
+                if len(asked) - len(causes) < needed:
+                    last = " ".join(f"Client '{n}': {c}" for n, c in list(causes.items())[-3:])
+                    if reply.has_error() and reply.error.code == BAD_DATA:
+                        raise UserError(last) from None
                     raise RunError(
-                        f"{what} has too few replies ({needed} of {len(asked)} are needed). "
-                        + " ".join(failures[-3:])
+                        f"{what} has too few replies ({needed} of {len(asked)} are needed). {last}"
                     ) from None
             else:
                 yield name, packet
+        if causes:
+            self.folder.record_absences(what, causes)
 
     def ask(
         self,
@@ -104,7 +119,7 @@ class Federation:
 
 def _open(reply: Message) -> Packet:
     if reply.has_error():
-        raise BadReply(reply.error.reason)
+        raise BadReply(reply.error.reason[:2000])
     try:
         return unpack(reply.content)
     except (KeyError, ValueError, TypeError, EOFError) as error:

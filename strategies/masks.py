@@ -91,16 +91,17 @@ class MaskStrategy(RoundStrategy):
             "groups": self.groups.section,
         }
         fields: Json = {"task": task, "round": round_, "digest": self.digest}
-        model = Packet()
-        if not self.holders >= set(self.session.members):
+        # A client that fails to answer may have lost the model, and gets it again.
+        model, holders, self.holders = Packet(), self.holders, set()
+        if not holders >= self.groups.shares.keys():
             model = Packet({"structure": asdict(self.structure)}, {"model": self.frozen})
 
         def request(client: str) -> Packet:
-            extra = Packet() if client in self.holders else model
+            extra = Packet() if client in holders else model
             own = {"batch_size": self.groups.batch_size(client, self.settings.batch_size)}
             return Packet(fields | own | extra.fields, sections | extra.sections)
 
-        return {client: request(client) for client in self.session.members}
+        return {client: request(client) for client in self.groups.shares}
 
     def _average(self, replies: Replies) -> tuple[Tensors, float]:
         """By each client's total weight, not its size: that is its share of the central loss."""

@@ -26,7 +26,8 @@ from strategies.stages import Evaluator
 from strategies.training import Training
 
 
-def run_experiment(grid: Grid, nodes: list[int], folder: RunFolder) -> None:
+def run_experiment(grid: Grid, nodes: dict[str, int] | None, folder: RunFolder) -> None:
+    """Real sites need no `nodes`: they are found by name, whenever they connect."""
     torch.set_num_threads(folder.config().threads)
     folder.set_status("running")
     session = Session(grid, nodes, folder)
@@ -47,7 +48,8 @@ def run_experiment(grid: Grid, nodes: list[int], folder: RunFolder) -> None:
     shares_features = all(
         map(training.algorithm.shares, model.extractor.state_dict(prefix="extractor."))
     )
-    if config.analysis and shares_features and folder.result("analysis") is None:
+    is_simulated = not config.is_deployed
+    if config.analysis and is_simulated and shares_features and folder.result("analysis") is None:
         session.show_progress("analysis", 0, 1)
         folder.write_result("analysis", analyse_features(config, session.schema, model))
         session.show_progress("analysis", 1, 1)
@@ -59,7 +61,7 @@ def _debias(session: Session, model: SplitModel, evaluator: Evaluator) -> None:
     settings, example = session.config.bise, example_inputs(session.schema)
     counts, identifier = count_clients_groups(session)
     groups = Groups(counts, settings.weighting)
-    evaluator.groups = groups.section
+    evaluator.groups = groups
     debiaser: Debiaser = FederatedDebiaser(session, groups)
     if settings.where == "central":
         debiaser = CentralDebiaser(session, identifier)

@@ -49,7 +49,7 @@ class Retraining(_Averaging):
                 fields | {"batch_size": self.groups.batch_size(client, self.recipe.batch_size)},
                 sections,
             )
-            for client in self.session.members
+            for client in self.shares
         }
 
 

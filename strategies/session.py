@@ -15,23 +15,32 @@ from fl_debias.errors import UserError
 from fl_debias.metrics_log import MetricsLog
 from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
+from fl_debias.preflight import require_runnable
 from fl_debias.rundir import RunFolder
 from fl_debias.wire import Packet
 from strategies.checks import BadReply, require_tensors
 from strategies.federation import Federation
+from strategies.nodes import wait_for_sites
 
 log = logging.getLogger("flwr")
 
 
 class Session:
-    def __init__(self, grid: Grid, nodes: list[int], folder: RunFolder) -> None:
+    def __init__(self, grid: Grid, nodes: dict[str, int] | None, folder: RunFolder) -> None:
         self.folder, self.config = folder, folder.config()
         board = folder.path / "tensorboard" if self.config.tensorboard else None
         self.metrics = MetricsLog(folder.metrics_file, board)
-        self.federation = Federation(grid, nodes, self.config, folder.clients)
+        self.federation = Federation(grid, nodes or {}, folder)
         self._last_logged = 0.0
 
-        descriptions = self.federation.introduce()
+        # What real sites said at the start lets the run resume while some of them are away.
+        known = storage.read_json(folder.sites_file) if folder.sites_file.exists() else {}
+        quorum = None if known else 1
+        if sites := self.config.sites:
+            wait_for_sites(
+                grid, sites, bool(known), lambda n: self.show_progress("sites", n, len(sites))
+            )
+        descriptions = known.get("descriptions", {}) | self.federation.introduce(quorum)
         names = natural_order(descriptions)
         self.schema = agree({name: descriptions[name] for name in names}, self.config.data)
         self.federation.brief(self.schema)
@@ -40,10 +49,21 @@ class Session:
         # The order of every exchange, and so of every sum.
         self.everyone = sorted(names, key=lambda name: -self.sizes[name][0])
         self.members = [name for name in self.everyone if name not in self.late]
-        self.counts = self.ask_counts("query.count", Packet(), self.schema.group_shape)
-        self._record_roster()
+        if known:
+            self.counts = {name: torch.tensor(known["counts"][name]) for name in self.members}
+        else:
+            self.counts = self.ask_counts("query.count", Packet(), self.schema.group_shape, 1)
+        total = torch.stack(list(self.counts.values())).sum(0)
+        if sites:  # a simulation was checked before Flower started
+            require_runnable(self.config, self.schema, self.sizes, total)
+        self._record_roster(total)
+        if sites and not known:
+            counts = {name: table.tolist() for name, table in self.counts.items()}
+            storage.write_json(folder.sites_file, {"descriptions": descriptions, "counts": counts})
 
-    def ask_counts(self, route: str, request: Packet, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    def ask_counts(
+        self, route: str, request: Packet, shape: tuple[int, ...], quorum: float | None = None
+    ) -> dict[str, Tensor]:
         """Each member's training rows by group."""
 
         def check(name: str, reply: Packet) -> None:
@@ -53,7 +73,7 @@ class Session:
                 raise BadReply("its group counts are impossible.")
 
         requests = dict.fromkeys(self.members, request)
-        replies = self.federation.ask(route, requests, "Counting", check, quorum=1)
+        replies = self.federation.ask(route, requests, "Counting", check, quorum)
         return {name: reply.sections["counts"]["train"] for name, reply in replies}
 
     def initial_model(self) -> SplitModel:
@@ -67,8 +87,7 @@ class Session:
             self._last_logged = time.monotonic()
             log.info("%s: %d of %d", phase, done, total)
 
-    def _record_roster(self) -> None:
-        counts = torch.stack(list(self.counts.values())).sum(0)
+    def _record_roster(self, counts: Tensor) -> None:
         roster = {"schema": asdict(self.schema), "sizes": self.sizes, "counts": counts.tolist()}
         path = self.folder.roster_file
         if not path.exists():

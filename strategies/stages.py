@@ -1,5 +1,7 @@
 """Have every client score a finished model, and store the model and its result."""
 
+import torch
+
 from bise_pruning.cost import count_macs, count_parameters
 from bise_pruning.structure import Plan
 from fl_debias.metrics import add_up
@@ -7,22 +9,27 @@ from fl_debias.models.build import example_inputs
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
 from fl_debias.rundir import STAGES
-from fl_debias.tensors import Tensors, snapshot
+from fl_debias.tensors import snapshot
 from fl_debias.wire import Packet
 from strategies.checks import require_scores
+from strategies.groups import Groups
 from strategies.session import Session
 
 
 class Evaluator:
     def __init__(self, session: Session, versions: dict[str, int]) -> None:
         self.session, self.versions = session, versions
-        self.groups: Tensors | None = None  # lets clients balance the bias when they calibrate
+        self.groups: Groups | None = None  # lets clients balance the bias when they calibrate
 
     def is_done(self, name: str) -> bool:
-        return self.session.folder.result(name) is not None
+        folder = self.session.folder
+        return not folder.unscored(name) if name in STAGES else folder.result(name) is not None
 
     def evaluate(self, name: str, model: SplitModel, plan: Plan) -> None:
-        """`name` is a stage, or a baseline, which is neither stored nor personalised."""
+        """`name` is a stage, or a baseline, which is neither stored nor personalised.
+
+        Clients that missed a stage are asked again, and their counts are added to its result.
+        """
         if self.is_done(name):
             return
         session, weights, is_stage = self.session, snapshot(model.eval()), name in STAGES
@@ -31,23 +38,27 @@ class Evaluator:
                 session.folder.models / name
             )
 
-        sections = {"model": weights} | ({"groups": self.groups} if self.groups else {})
+        groups, unscored = self.groups, set(session.folder.unscored(name))
+        balanced = {"model": weights} | ({"groups": groups.section} if groups else {})
         fields = {"stage": name, "plan": plan, "personalize": is_stage}
         requests = {
             client: Packet(
                 fields | {"version": self.versions.get(client), "late": client in session.late},
-                sections,
+                balanced if groups and client in groups.shares else {"model": weights},
             )
             for client in session.everyone
+            if client in unscored
         }
 
         def check(client: str, reply: Packet) -> None:
             require_scores(reply, session.schema.group_shape, session.sizes[client])
 
-        totals: Tensors = {}
-        clients = {}
+        earlier = session.folder.result(name) or {"counts": {}, "clients": {}}
+        totals = {key: torch.tensor(table) for key, table in earlier["counts"].items()}
+        clients = earlier["clients"]
+        quorum = 0 if clients else None
         for client, reply in session.federation.ask(
-            "evaluate.stage", requests, f"Scoring '{name}'", check
+            "evaluate.stage", requests, f"Scoring '{name}'", check, quorum
         ):
             counts = reply.sections["counts"]
             totals = add_up([totals, counts])

@@ -5,14 +5,64 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from flwr.app import Message
+from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-POLL_SECONDS = 0.01
+POLL_SECONDS = 0.02
+
+
+class Courier:
+    """Waits for no node that is known to be away, or to be still busy with an earlier message."""
+
+    def __init__(self, grid: Grid, window: int, timeout: float | None, poll: float) -> None:
+        self.grid, self.window, self.timeout, self.poll = grid, window, timeout, poll
+        self._overdue: dict[int, tuple[str, float]] = {}  # node -> message id, when to try again
+
+    def deliver(self, messages: list[Message]) -> Iterator[Message]:
+        """A reply to each message, in order; an error stands in for one that did not come."""
+        connected, busy = set(self.grid.get_node_ids()), self._still_busy()
+
+        def excuse(message: Message) -> str | None:
+            if message.metadata.dst_node_id not in connected:
+                return "it is not connected."
+            # A finished model is worth the wait.
+            if message.metadata.dst_node_id in busy and message.metadata.message_type.startswith(
+                "train."
+            ):
+                return "it has still not answered an earlier message."
+            return None
+
+        sent = (message for message in messages if not excuse(message))
+        replies = exchange(self.grid, sent, self.window, self.timeout, self.poll)
+        for message in messages:
+            if cause := excuse(message):
+                yield Message(Error(0, cause), reply_to=message)
+            elif reply := next(replies)[1]:
+                yield reply
+            else:
+                retry = time.monotonic() + (self.timeout or 0)
+                self._overdue[message.metadata.dst_node_id] = message.metadata.message_id, retry
+                yield Message(Error(0, f"no reply within {self.timeout} s."), reply_to=message)
+
+    def _still_busy(self) -> set[int]:
+        """A message can also be lost, so after one more time-out its node is asked again."""
+        if self._overdue:
+            late = self.grid.pull_messages([id_ for id_, _ in self._overdue.values()])
+            answered = {reply.metadata.reply_to_message_id for reply in late}
+            self._overdue = {
+                node: (id_, retry)
+                for node, (id_, retry) in self._overdue.items()
+                if id_ not in answered and time.monotonic() < retry
+            }
+        return set(self._overdue)
 
 
 def exchange(
-    grid: Grid, messages: Iterable[Message], window: int, timeout: float | None
+    grid: Grid,
+    messages: Iterable[Message],
+    window: int,
+    timeout: float | None,
+    poll: float = POLL_SECONDS,
 ) -> Iterator[tuple[Message, Message | None]]:
     """Each message with its reply, or None if none came in time, in the order sent.
 
@@ -38,4 +88,4 @@ def exchange(
             under_way.popleft()
             yield message, replies.pop(id_, None)
         else:
-            time.sleep(POLL_SECONDS)
+            time.sleep(poll)

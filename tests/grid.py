@@ -1,6 +1,7 @@
 """A grid that runs the real ClientApp in this process. A test holds it equal to `flwr run`."""
 
 import uuid
+from types import SimpleNamespace
 
 import torch
 from flwr.app import Context, RecordDict
@@ -10,7 +11,8 @@ from clients.app import app
 from fl_debias import storage
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
-from fl_debias.preflight import survey
+from fl_debias.preflight import survey, with_sites
+from fl_debias.rundir import RunFolder
 from strategies.nodes import wait_for_nodes
 from strategies.pipeline import run_experiment
 
@@ -55,6 +57,39 @@ class LocalGrid:
 
     def pull_messages(self, message_ids):
         return [self.replies.pop(id_) for id_ in reversed(message_ids) if id_ in self.replies]
+
+
+class SiteGrid(LocalGrid):
+    """Real sites, each reading its own data. Those in `away` are not connected."""
+
+    def __init__(self, data, root, intercept=None):
+        super().__init__(0, intercept)
+        self.away, self.root = set(), root
+        self.configs = {
+            500 + index: {"name": name, "data-path": str(path), "state-dir": str(self.state(name))}
+            for index, (name, path) in enumerate(data.items())
+        }
+        self.names = {node: config["name"] for node, config in self.configs.items()}
+
+    def state(self, name):
+        return self.root / storage.file_name(name)
+
+    def get_node_ids(self):
+        return [node for node, name in self.names.items() if name not in self.away]
+
+    def get_nodes(self):
+        return [
+            SimpleNamespace(node_id=node, name=storage.file_name(self.names[node]))
+            for node in self.get_node_ids()
+        ]
+
+    def prepare(self, out, experiment, *settings):
+        overrides = read_overrides(settings) | {"sites": list(self.names.values())}
+        return RunFolder.create(out, with_sites(resolve(experiment, overrides)))
+
+    def finish(self, folder):
+        run_experiment(self, None, folder)
+        return folder
 
 
 def prepare(out, *settings, preset="demo"):

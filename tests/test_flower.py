@@ -1,19 +1,13 @@
 """The product through real Flower and Ray processes."""
 
 import io
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-import time
-import uuid
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from flwr.cli.build import build_fab_from_disk
 
@@ -21,56 +15,11 @@ from fl_debias.launch.bundle import PACKAGES
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.simulation import start_superlink
 from fl_debias.rundir import RunFolder
+from tests.commands import Command
 from tests.grid import QUICK, finish, private_state, same, weights
 from tests.test_docs import write_examples
 
 ROOT = Path(__file__).parents[1]
-
-
-class Command:
-    """fl-debias as a user starts it. Every process under it inherits a mark."""
-
-    def __init__(self, *words):
-        self.mark, self.home = uuid.uuid4().hex, Path(tempfile.mkdtemp(dir="."))
-        environment = os.environ | {"TEST_MARK": self.mark, "HOME": str(self.home.resolve())}
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "fl_debias", *map(str, words)],
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        self.descendants = set()
-
-    def wait_for(self, condition):
-        deadline = time.monotonic() + 300
-        while not condition():
-            assert self.process.poll() is None, self.process.stdout.read()
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        self.descendants = set(psutil.Process(self.process.pid).children(recursive=True))
-
-    def finish(self, status=0):
-        try:
-            output, _ = self.process.communicate(timeout=800)
-        finally:
-            self.process.kill()
-        assert self.process.returncode == status, output
-        assert "Traceback" not in output
-        return output
-
-    def survivors(self):
-        """Ray renames its workers, which hides their environment, so those are known by id."""
-        alive = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                ours = (
-                    process in self.descendants or process.environ().get("TEST_MARK") == self.mark
-                )
-                if ours and process.status() != psutil.STATUS_ZOMBIE:
-                    alive.append(process.cmdline())
-        return alive
 
 
 def assert_same_run(folder, finished):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fl_debias.config.model import Config
-from fl_debias.data.settings import LISTED
+from fl_debias.data.settings import LISTED, OWN
 from fl_debias.models.build import PRETRAINABLE, SCALABLE
 
 _RETRAINING_BASELINES = {"last-layer", "finetune-only", "reweighted"}
@@ -14,11 +14,12 @@ _DATA_SETTINGS = {
     "frost": ("corrupted-cifar10",),
     "label": ("celeba", *LISTED),
     "bias": ("celeba", *LISTED),
+    "classes": OWN,
     "client": LISTED,
     "split": LISTED,
     "image": ("image-list",),
     "text": ("text",),
-    **dict.fromkeys(("bias_as_feature", "ignore", "categorical", "decimal"), ("table",)),
+    **dict.fromkeys(("bias_as_feature", "ignore", "categorical", "numeric", "decimal"), ("table",)),
     "image_size": ("celeba", "image-list", "image-folders"),
     "tokenizer": ("civilcomments", "text"),
     "max_tokens": ("civilcomments", "text"),
@@ -40,6 +41,10 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     data, partition, train = config.data, config.partition, config.train
     dbe, bise = config.dbe, config.bise
 
+    deployed = config.is_deployed
+    yield deployed, "data.path data.frost", "each site names its own data, in its node config"
+    yield deployed, "workers partition. data.client data.share", "the clients are real sites"
+    yield deployed and config.analysis, "analysis", "features never leave a real site"
     for key, names in _DATA_SETTINGS.items():
         yield data.name not in names, f"data.{key}", f"data.name is {data.name}"
     yield data.name == "digits", "data.path", "the digits are built in"

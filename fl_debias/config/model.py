@@ -1,6 +1,6 @@
 """Every setting of an experiment."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ from fl_debias.data.settings import DataSettings, PartitionSettings
 from fl_debias.data.sources import MAX_CLIENTS
 from fl_debias.debiasing import BiseSettings
 from fl_debias.models.build import ModelSettings
-from fl_debias.settings import Settings
+from fl_debias.settings import AbsolutePath, Listed, Settings
 
 
 class Config(Settings):
@@ -35,15 +35,20 @@ class Config(Settings):
     tensorboard: bool = False
     """Also log the metrics to the run's tensorboard folder. Needs the `tensorboard` extra."""
     quorum: float = Field(default=1.0, gt=0, le=1)
-    """Share of the clients asked that must give a usable reply, or the run fails."""
+    """Share of the clients asked that must give a usable reply, or the run fails. On real sites
+    the default is 0.5."""
     timeout: float | None = Field(default=None, gt=0)
-    """Seconds to wait for a client's reply; by default without limit."""
+    """Seconds to wait for a client's reply; by default without limit, or 1800 on real sites."""
     workers: int | None = Field(default=None, ge=1)
     """Clients simulated at once. By default one for each core, or four for each GPU."""
     threads: int = Field(default=1, ge=1)
     """Threads of each worker. Unlike `workers`, this changes results in their last bits."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` uses GPUs where there are any."""
+    coordinator: AbsolutePath | None = None
+    """A coordinator's folder: run on its real sites, and not in simulation."""
+    sites: Annotated[list[str], Listed] = []
+    """The sites that take part; by default all that are registered."""
 
     data: DataSettings = DataSettings()
     partition: PartitionSettings = PartitionSettings()
@@ -53,6 +58,10 @@ class Config(Settings):
     dbe: DbeSettings = DbeSettings()
     calibration: CalibrationSettings = CalibrationSettings()
     bise: BiseSettings = BiseSettings()
+
+    @property
+    def is_deployed(self) -> bool:
+        return bool(self.coordinator or self.sites)
 
     @property
     def has_prbm(self) -> bool:

@@ -14,12 +14,15 @@ from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
 from fl_debias.data.recognise import recognise
-from fl_debias.data.settings import OWN, DataSettings
+from fl_debias.data.settings import LISTED, OWN, DataSettings
 from fl_debias.errors import UserError
 from fl_debias.settings import did_you_mean
 from fl_debias.storage import FORMAT
 
 M = TypeVar("M", bound=BaseModel)
+_NAMING_CLIENTS = ("partition.file", "data.client", "coordinator", "sites")
+# Real sites come and go, and none of them should stop a run.
+_ON_SITES = {"quorum": 0.5, "timeout": 1800}
 
 
 class UnusedSetting(UserError):
@@ -57,7 +60,7 @@ def combine(base: Flat, given: Flat) -> Config:
     for key, kind in (("partition.alpha", "dirichlet"), ("partition.classes", "pathological")):
         if key in given and "partition.kind" not in given and flat.get("partition.kind") == "iid":
             flat["partition.kind"] = kind
-    if (given.get("partition.file") or given.get("data.client")) and "clients" not in given:
+    if any(map(given.get, _NAMING_CLIENTS)) and "clients" not in given:
         flat.pop("clients", None)
     if flat.get("data.name") != base.get("data.name") and "data.path" not in given:
         flat.pop("data.path", None)
@@ -96,6 +99,8 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 def _starting_point(preset: str | None, given: Flat) -> Flat:
     """A preset's settings. For a user's own data, also what its form and size call for."""
+    if given.get("coordinator") or given.get("sites"):
+        return _starting_point_on_sites(preset, given) | _ON_SITES
     if preset is None and not (given.get("data.name") or given.get("data.path")):
         preset = "demo"
     base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
@@ -108,6 +113,24 @@ def _starting_point(preset: str | None, given: Flat) -> Flat:
         default = "own-transformer"
         found = {key: value for key, value in found.items() if key.startswith("data.")}
     return (base or layers.read_preset(default) | {"preset": default}) | found
+
+
+def _starting_point_on_sites(preset: str | None, given: Flat) -> Flat:
+    """The coordinator sees no data, so the settings alone must say what form it has."""
+    base = layers.read_preset(str(preset)) if preset else {}
+    name = given.get("data.name") or base.get("data.name")
+    if name is None or name in OWN:
+        if not given.get("data.name") and (given.get("data.image") or given.get("data.text")):
+            name = "image-list" if given.get("data.image") else "text"
+        if name is None and not given.get("data.label"):
+            raise UserError("Say what the sites' data is: set data.label, data.name or a preset.")
+        name = name or "table"
+        default = {"text": "own-text", "table": "own-table", "arrays": "own-table"}.get(name)
+        if given.get("model.name") == "transformer":
+            default = "own-transformer"
+        preset = preset or default or "own-images"
+        base = layers.read_preset(str(preset)) | {"data.name": name}
+    return base | {"preset": preset}
 
 
 def _is_refused(base: Flat, given: Flat, key: str) -> bool:
@@ -185,5 +208,9 @@ def _require_consistent(config: Config) -> None:
         raise UnusedSetting("late_clients", f"algorithm.name={name} has no global model to join")
     if config.partition.kind == "file" and config.partition.file is None:
         raise UserError("partition.kind=file needs partition.file.")
+    if config.is_deployed and config.bise.where == "central" and not config.bise.data_path:
+        raise UserError("No data leaves a real site, so bise.where=central needs bise.data_path.")
+    if config.is_deployed and config.data.name in LISTED and not config.data.label:
+        raise UserError("Set data.label to the column to predict.")
     if config.clients is not None and config.late_clients >= config.clients:
         raise UserError(f"late_clients={config.late_clients} leaves no client to train.")

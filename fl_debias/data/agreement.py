@@ -7,6 +7,7 @@ from typing import Any
 
 from bise_pruning.weights import MAX_GROUPS
 from fl_debias.data.arrays import array_encoding
+from fl_debias.data.cells import category_key
 from fl_debias.data.dataset import Schema, natural_order
 from fl_debias.data.pixels import image_encoding
 from fl_debias.data.settings import DataSettings
@@ -21,7 +22,7 @@ MAX_CLASSES = 5000
 def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
     """A client may lack a class or a bias value. Any other difference is refused by name."""
     bias_names = same(descriptions, "bias columns", lambda d: list(d["biases"]))
-    labels = _union([d["labels"] for d in descriptions.values()])
+    labels = _labels({client: d["labels"] for client, d in descriptions.items()}, settings)
     biases = {n: _union([d["biases"][n] for d in descriptions.values()]) for n in bias_names}
     if not 2 <= len(labels) <= MAX_CLASSES:
         raise UserError(f"The label takes {len(labels):,} values; 2 to {MAX_CLASSES:,} are needed.")
@@ -31,8 +32,7 @@ def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
     if kind == "text":
         encoding = text_encoding(inputs, settings)
     elif kind == "table":
-        for sort in ("numeric", "categorical"):
-            same({client: own[sort] for client, own in inputs.items()}, f"{sort} columns", list)
+        _require_same_columns(inputs)
         encoding = table_encoding(inputs)
     elif kind == "array":
         shape = same(inputs, "input shape", lambda d: d["shape"])
@@ -60,7 +60,50 @@ def same(descriptions: Mapping[str, Json], what: str, read: Callable[[Json], Any
     return values[witness]
 
 
+def _require_same_columns(tables: Mapping[str, Json]) -> None:
+    def reading(column: str) -> Callable[[Json], str]:
+        sorts = {"numeric": "numbers", "categorical": "categories"}
+        return lambda table: next((sorts[s] for s in sorts if column in table[s]), "none to use")
+
+    for column in sorted({c for t in tables.values() for c in (*t["numeric"], *t["categorical"])}):
+        try:
+            same(tables, f"column '{column}'", reading(column))
+        except UserError as error:
+            raise UserError(
+                f"{error} Settle it with data.numeric, data.categorical or data.ignore."
+            ) from None
+
+
+def _labels(clients: Mapping[str, list[str]], settings: DataSettings) -> list[str]:
+    if declared := list(dict.fromkeys(settings.classes)):
+        allowed = set(map(category_key, declared))
+        for client, names in clients.items():
+            if odd := [name for name in names if category_key(name) not in allowed]:
+                raise UserError(f"Client '{client}' has labels outside data.classes: {odd[:5]}.")
+        return declared
+    labels = _union(list(clients.values()))
+    if len(clients) > 1 and any(names != labels for names in clients.values()):
+        holders = Counter(
+            key for names in clients.values() for key in set(map(category_key, names))
+        )
+        for client, names in clients.items():
+            if all(holders[category_key(name)] == 1 for name in names):
+                raise UserError(
+                    f"Client '{client}' differs in its labels: no other has any of {names[:5]}. "
+                    "Recode them there, or list all the classes in data.classes."
+                )
+    return labels
+
+
 def _union(lists: list[list[str]]) -> list[str]:
+    """Clients may spell a value differently. Spellings that one client tells apart stay apart."""
     if all(names == lists[0] for names in lists):
         return lists[0]
-    return natural_order({name for names in lists for name in names})
+    spellings: dict[str, set[str]] = {}
+    for names in lists:
+        own: dict[str, set[str]] = {}
+        for name in names:
+            own.setdefault(category_key(name), set()).add(name)
+        for key, alike in own.items():
+            spellings[key] = max(spellings.get(key, set()), alike, key=len)
+    return natural_order(name for alike in spellings.values() for name in alike)

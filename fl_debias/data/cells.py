@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fl_debias.data.dataset import Array
 from fl_debias.data.delimited import Table
 
 Decimal = Literal["point", "comma"]
@@ -85,7 +85,7 @@ def decimal_style(table: Table, columns: Iterable[str]) -> Decimal:
     return "point"
 
 
-def numbers(table: Table, column: str, style: Decimal) -> Array:
+def numbers(table: Table, column: str, style: Decimal) -> NDArray[np.float64]:
     """NaN where a cell is missing."""
     cells, values = table[column], {}
     for cell in dict.fromkeys(cells):

@@ -8,8 +8,8 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
+import scipy  # loads its parts on first use, which saves every process half a second
 from PIL import Image
-from scipy import ndimage
 
 from fl_debias.data.dataset import Array
 
@@ -34,7 +34,7 @@ class Corruptions:
             (0.3, 0.3, 1.25, 0.65, 12, 0.8),
         )[self.level]
         coarse = self.rng.normal(mean, spread, (int(np.ceil(SIZE / zoom)),) * 2)
-        flakes = ndimage.zoom(coarse, zoom, order=1)[:SIZE, :SIZE]
+        flakes = scipy.ndimage.zoom(coarse, zoom, order=1)[:SIZE, :SIZE]
         flakes = np.where(flakes < threshold, 0, flakes.clip(0, 1))
         angle, lags = np.radians(self.rng.uniform(45, 135)), np.arange(2 * streak)
         fading = np.exp(-0.5 * (lags / streak) ** 2)
@@ -78,8 +78,11 @@ class Corruptions:
             (0.65, 0.1, 0.7, 0.69),
             (0.65, 0.1, 0.5, 0.68),
         )[self.level]
-        wet = ndimage.gaussian_filter(self.rng.normal(mean, spread, (SIZE, SIZE)), blur) > threshold
-        drops = ndimage.gaussian_filter(wet.astype(float), 0.6)[..., None]
+        wet = (
+            scipy.ndimage.gaussian_filter(self.rng.normal(mean, spread, (SIZE, SIZE)), blur)
+            > threshold
+        )
+        drops = scipy.ndimage.gaussian_filter(wet.astype(float), 0.6)[..., None]
         if self.level < 3:  # water, and from severity 4 mud
             return x + 0.5 * drops * np.array([175, 238, 238]) / 255
         mud = np.where(drops < 0.8, 0, drops)
@@ -100,12 +103,14 @@ class Corruptions:
         )
         grid = np.indices((SIZE, SIZE), dtype=float)
         skew = self.rng.uniform(-tilt, tilt, (2, 2)) / (SIZE * 2 / 3)
-        ripple = ndimage.gaussian_filter(
+        ripple = scipy.ndimage.gaussian_filter(
             self.rng.uniform(-1, 1, grid.shape), (0, *[smoothness] * 2)
         )
         at = grid + np.tensordot(skew, grid - SIZE / 2, 1) + reach * ripple
         at += self.rng.uniform(-tilt, tilt, (2, 1, 1)) / 2
-        planes = [ndimage.map_coordinates(x[..., c], at, order=1, mode="reflect") for c in range(3)]
+        planes = [
+            scipy.ndimage.map_coordinates(x[..., c], at, order=1, mode="reflect") for c in range(3)
+        ]
         return np.stack(planes, axis=-1)
 
     def jpeg(self, x: Array) -> Array:

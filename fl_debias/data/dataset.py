@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bise_pruning.samples import Samples
+from fl_debias.data.cells import category_key
 from fl_debias.storage import Json
 
 Array = NDArray[Any]
@@ -54,6 +55,12 @@ class Column:
         code_of = {name: code for code, name in enumerate(names)}
         translation = np.array([code_of.get(name, -1) for name in self.names])
         return torch.from_numpy(translation[self.codes[rows]])
+
+    def respelled(self, names: Sequence[str]) -> "Column":
+        """In the agreed spelling, where this client has another: yes for Yes."""
+        exact, agreed = set(names), {category_key(name): name for name in names}
+        spelled = [n if n in exact else agreed.get(category_key(n), n) for n in self.names]
+        return Column(spelled, self.codes)
 
 
 class RawInputs(Protocol):
@@ -128,12 +135,15 @@ class Shard:
     def encode(self, schema: Schema) -> ClientData:
         fetch = self.dataset.inputs.encoder(schema.encoding)
 
+        def codes(column: Column, rows: Array, names: list[str]) -> Tensor:
+            return column.respelled(names).recode(rows, names)
+
         def samples(rows: Array) -> Samples:
             at = torch.from_numpy(rows)
-            biases = [self.dataset.biases[n].recode(rows, v) for n, v in schema.biases.items()]
+            biases = [codes(self.dataset.biases[n], rows, v) for n, v in schema.biases.items()]
             return Samples(
                 lambda indices: fetch(at[indices]),
-                self.dataset.labels.recode(rows, schema.labels),
+                codes(self.dataset.labels, rows, schema.labels),
                 torch.stack(biases, 1) if biases else torch.empty(len(rows), 0, dtype=torch.long),
             )
 

@@ -30,6 +30,12 @@ def header_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+class MissingColumn(UserError):
+    def __init__(self, path: Path, column: str, hint: str) -> None:
+        super().__init__(f"{path} has no column '{column}'. {hint}")
+        self.column = column
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
@@ -51,8 +57,7 @@ class Table:
 
     def header(self, name: str) -> str:
         if (header := self.find(name)) is None:
-            hint = did_you_mean(name, self.columns)
-            raise UserError(f"{self.path} has no column '{name}'. {hint}")
+            raise MissingColumn(self.path, name, did_you_mean(name, self.columns))
         return header
 
     def __getitem__(self, name: str) -> Sequence[str]:

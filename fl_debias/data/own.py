@@ -41,13 +41,17 @@ def manifest_or(path: Path) -> Path:
     return path / "metadata.csv" if (path / "metadata.csv").is_file() else path
 
 
+def arrays_or(path: Path) -> Path:
+    return path / "data.npz" if path.is_dir() else path
+
+
 def image_folders(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     path = _path(settings)
     if not path.is_dir():
         raise UserError(f"There is no folder {path}.")
     dataset = class_folders(path, settings.image_size or DEFAULT_IMAGE_SIZE, settings)
     for name, count in zip(dataset.labels.names, np.bincount(dataset.labels.codes), strict=True):
-        if count == 1:
+        if count == 1 and settings.is_whole:
             raise UserError(f"{path}: the class '{name}' has only one image.")
     return dataset
 
@@ -58,7 +62,7 @@ def listed(settings: DataSettings, rng: np.random.Generator) -> Dataset:
         raise UserError("Set data.label to the column to predict.")
     inputs: RawInputs
     if settings.name == "arrays":
-        inputs, table = read_npz(_path(settings))
+        inputs, table = read_npz(arrays_or(_path(settings)))
     else:
         table = read_table(manifest_or(_path(settings)), [settings.label, *settings.bias])
     roles = [
@@ -75,7 +79,7 @@ def listed(settings: DataSettings, rng: np.random.Generator) -> Dataset:
         notes.append(
             f"{unlabelled:,} rows have no label and are left out, from {table.unit} {first}."
         )
-    _require_classes(table, settings.label, labels)
+    _require_classes(table, settings.label, labels, settings.is_whole)
 
     if settings.name == "image-list":
         inputs = listed_images(
@@ -136,16 +140,16 @@ def _named(column: str | None, role: str) -> str:
     return column
 
 
-def _require_classes(table: Table, column: str, labels: list[str]) -> None:
+def _require_classes(table: Table, column: str, labels: list[str], is_whole: bool) -> None:
     counts = Counter(label for label in labels if label != cells.MISSING)
-    if len(counts) < 2:
+    if len(counts) < 1 + is_whole:
         raise UserError(f"{table.path}: the label {column} takes fewer than two values.")
     if len(counts) > max(20, counts.total() / 2):
         raise UserError(
             f"{table.path}: the label {column} takes {len(counts):,} values: too many for classes."
         )
     for label, count in counts.items():
-        if count == 1:
+        if count == 1 and is_whole:
             raise table.error(
                 labels.index(label), f"the class '{label}' of {column} is seen only once."
             )

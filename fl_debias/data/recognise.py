@@ -75,7 +75,10 @@ def _roles(table: Table, settings: DataSettings) -> Mapping[str, str | None]:
         raise UserError(
             f"Set data.label to the column to predict: {', '.join(list(table.columns)[:30])}."
         )
-    split = settings.split
+    return {"data.label": label, "data.split": settings.split or split_column(table, label)}
+
+
+def split_column(table: Table, label: str) -> str | None:
     for header in table.columns:
         values = set(table[header][: 1 << 20])
         share = sum(parse_split(value) is not None for value in list(values)[:20]) / min(
@@ -85,9 +88,9 @@ def _roles(table: Table, settings: DataSettings) -> Mapping[str, str | None]:
         # A column called split is one, so that a typo in it is reported and not learnt from.
         is_named = header_key(header) == "split" and share >= 0.5
         is_coded = header_key(header) in _SPLITS and share == 1 and len(values) > 1
-        if split is None and header != table.find(label) and (is_worded or is_named or is_coded):
-            split = header
-    return {"data.label": label, "data.split": split}
+        if header != table.find(label) and (is_worded or is_named or is_coded):
+            return header
+    return None
 
 
 def _image_column(table: Table, headers: Sequence[str]) -> str | None:

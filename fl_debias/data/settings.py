@@ -1,7 +1,7 @@
 """Which data to read, and how to share it out among simulated clients."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -39,6 +39,8 @@ _BIASED = (
 
 
 class DataSettings(Settings):
+    is_whole: ClassVar[bool] = True  # one site's part may lack classes, or have one row of some
+
     name: DataName = "digits"
     """A benchmark, or the form of your own data, which is recognised from `data.path`."""
     path: AbsolutePath | None = None
@@ -55,6 +57,8 @@ class DataSettings(Settings):
     """A folder of frost photographs for that; without it, a texture is drawn."""
     label: str | None = None
     """The column to predict."""
+    classes: Annotated[list[str], Listed] = []
+    """The label's values. A client that has any other is refused. By default: all that occur."""
     bias: Annotated[list[str], Listed] = []
     """The sensitive or shortcut columns."""
     client: str | None = None
@@ -71,6 +75,8 @@ class DataSettings(Settings):
     """Columns of a table that are not features."""
     categorical: Annotated[list[str], Listed] = []
     """Columns of a table to read as categories, whatever they look like."""
+    numeric: Annotated[list[str], Listed] = []
+    """Columns of a table to read as numbers, even at a site where they are empty."""
     decimal: Literal["point", "comma"] | None = None
     """`point` or `comma`, where a table's numbers leave it open."""
     image_size: int | None = Field(default=None, ge=8, le=1024)
@@ -102,6 +108,10 @@ class DataSettings(Settings):
             f"The {self.name} data is not in {root}: there is no {pattern}. "
             f"Unpack it into {root / inside}, or set data.path to its folder."
         )
+
+
+class SiteDataSettings(DataSettings):
+    is_whole: ClassVar[bool] = False
 
 
 class PartitionSettings(Settings):

@@ -109,18 +109,22 @@ def read_features(
 ) -> tuple[Tabular, list[str]]:
     """The usable columns among `headers`, and notes on the others and on missing cells."""
     forced = {table.header(name) for name in settings.categorical}
+    numbers = {table.header(name) for name in settings.numeric}
+    if both := forced & numbers:
+        raise UserError(f"The column '{min(both)}' is in both data.categorical and data.numeric.")
     numeric: list[str] = []
     categorical: list[str] = []
     notes = []
     for header in headers:
-        words = None if header in forced else cells.words_among_numbers(table[header])
-        is_numeric = words is not None
+        is_free = header not in forced | numbers
+        words = cells.words_among_numbers(table[header]) if is_free else None
+        is_numeric = words is not None or header in numbers
         if words and len(set(table[header])) <= _FEW_CODES:
             is_numeric = False
             notes.append(
                 f"The column '{header}' is read as categories, since it holds '{words[0]}'."
             )
-        if header not in forced and (reason := _why_unusable(header, table[header], is_numeric)):
+        if is_free and (reason := _why_unusable(header, table[header], is_numeric)):
             notes.append(f"Warning: the column '{header}' is left out: {reason}.")
             continue
         (numeric if is_numeric else categorical).append(header)

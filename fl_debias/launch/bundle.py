@@ -5,6 +5,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from fl_debias.launch.superlink import write_toml
+
 PACKAGES = ("bise_pruning", "fl_debias", "strategies", "clients")
 _PROJECT = """\
 [project]
@@ -25,13 +27,23 @@ resume = ""
 """
 
 
+def package_folder(package: str) -> Path:
+    spec = find_spec(package)
+    assert spec is not None
+    assert spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def run_command(scratch: Path, run: Path) -> list[str]:
+    """The `flwr run` that continues a run folder."""
+    config = write_toml(scratch / "run.toml", {"resume": run})
+    return ["flwr", "run", str(lay_out_app(scratch / "app")), "--run-config", str(config)]
+
+
 def lay_out_app(folder: Path) -> Path:
     for package in PACKAGES:
-        spec = find_spec(package)
-        assert spec is not None
-        assert spec.origin is not None
         shutil.copytree(
-            Path(spec.origin).parent, folder / package, ignore=shutil.ignore_patterns("__pycache__")
+            package_folder(package), folder / package, ignore=shutil.ignore_patterns("__pycache__")
         )
     (folder / "pyproject.toml").write_text(_PROJECT.format(version=version("fl-debias")))
     return folder

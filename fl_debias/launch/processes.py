@@ -4,13 +4,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from fl_debias.launch.environment import flower_environment
 
 
 class ProcessTree:
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path | None) -> None:
+        """Without a `log`, the processes write to this one's output."""
         self.log = log
         # Ray puts sockets in the scratch folder, and a socket's path must be short.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
@@ -26,7 +28,7 @@ class ProcessTree:
         )
 
     def start(self, command: Sequence[str]) -> subprocess.Popen[bytes]:
-        with self.log.open("ab") as log:
+        with self.log.open("ab") if self.log else nullcontext() as log:
             child = subprocess.Popen(
                 command,
                 env=self.environment,
@@ -39,6 +41,16 @@ class ProcessTree:
         assert self._reaper.stdin is not None
         self._reaper.stdin.write(f"{child.pid}\n".encode())
         return child
+
+    def output(self, command: Sequence[str]) -> str:
+        """What a short command prints, or its complaint."""
+        try:
+            done = subprocess.run(
+                command, env=self.environment, capture_output=True, text=True, timeout=60
+            )
+        except subprocess.TimeoutExpired:
+            return "It did not answer in time."
+        return done.stdout or done.stderr
 
     def __enter__(self) -> "ProcessTree":
         return self

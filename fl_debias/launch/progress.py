@@ -19,6 +19,7 @@ from fl_debias.rundir import RunFolder
 from fl_debias.summary import TITLES
 
 _PHASES = TITLES | {
+    "sites": "sites connected",
     "warm-up": "DBE warm-up",
     "train": "training",
     "identifier": "bias identifier",
@@ -46,7 +47,7 @@ def progress_display(folder: RunFolder, console: Console) -> Iterator[Callable[[
         speed_estimate_period=3600,
     )
     tasks: dict[str, TaskID] = {}
-    last_line = time.monotonic()
+    last_line, causes = time.monotonic(), {c: a["cause"] for c, a in folder.absences().items()}
 
     def finish_bars() -> None:
         for task in bars.tasks:
@@ -56,6 +57,10 @@ def progress_display(folder: RunFolder, console: Console) -> Iterator[Callable[[
         nonlocal last_line
         if not folder.progress_file.exists():
             return
+        for client, absence in folder.absences().items():
+            if causes.get(client) != absence["cause"]:
+                causes[client] = absence["cause"]
+                console.print(f"{absence['what']} left out '{client}': {absence['cause']}")
         now = storage.read_json(folder.progress_file)
         title = _PHASES[now["phase"]]
         is_new = title not in tasks

@@ -1,0 +1,60 @@
+"""A real site's own data, or the folder that `fl-debias partition` wrote for it."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fl_debias import storage
+from fl_debias.data.arrays import read_npz
+from fl_debias.data.dataset import Column, Dataset, RawInputs, Shard
+from fl_debias.data.own import arrays_or, manifest_or, read_table
+from fl_debias.data.pixels import Pixels
+from fl_debias.data.recognise import split_column
+from fl_debias.data.settings import LISTED, DataSettings, SiteDataSettings
+from fl_debias.data.sources import read_dataset, single_shard
+from fl_debias.data.text import Texts
+from fl_debias.errors import UserError
+
+PARTITION_FILE = "partition.json"
+PIXELS_FILE = "pixels.npy"
+
+
+def read_site(data: DataSettings, path: Path, cache: Path, seed: int) -> Shard:
+    """`data` says how to read. Only the site says where."""
+    own = {"path": path, "cache": cache, "frost": None, "client": None}
+    data = SiteDataSettings(**data.model_dump() | own)
+    if not path.exists():
+        raise UserError(f"There is no {path}.")
+    if data.name in LISTED and data.label and not data.split:
+        data = data.model_copy(update={"split": _split_column(data, path, data.label)})
+    if not (path / PARTITION_FILE).is_file():
+        if data.name == "digits":
+            raise UserError(f"{path} was not written by `fl-debias partition`, as digits must be.")
+        return single_shard(data, seed)
+
+    # These splits are final: a client that was dealt no test rows holds none out.
+    stored = storage.read_json(path / PARTITION_FILE)
+    if stored["data"] != data.name:
+        raise UserError(f"{path} holds {stored['data']}, but the run's data.name is {data.name}.")
+    dataset = read_dataset(data, seed) if data.name in LISTED else _stored(stored, path, data)
+    assert dataset.splits is not None
+    return Shard.of(dataset, np.flatnonzero(dataset.labels.codes >= 0), dataset.splits)
+
+
+def _split_column(data: DataSettings, path: Path, label: str) -> str | None:
+    if data.name == "arrays":
+        return split_column(read_npz(arrays_or(path))[1], label)
+    return split_column(read_table(manifest_or(path), [label, *data.bias]), label)
+
+
+def _stored(stored: storage.Json, path: Path, data: DataSettings) -> Dataset:
+    def column(fields: storage.Json) -> Column:
+        return Column(fields["names"], np.array(fields["codes"]))
+
+    inputs: RawInputs
+    if "texts" in stored:
+        inputs = Texts(stored["texts"], data.tokenizer)
+    else:
+        inputs = Pixels(np.load(path / PIXELS_FILE, mmap_mode="r", allow_pickle=False))
+    biases = {name: column(fields) for name, fields in stored["biases"].items()}
+    return Dataset(inputs, column(stored["labels"]), biases, np.array(stored["splits"]))

@@ -1,0 +1,1 @@
+"""Set up and serve a coordinator and real sites."""

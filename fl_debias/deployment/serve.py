@@ -1,0 +1,160 @@
+"""`serve`: keep a coordinator's or a site's processes running."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+
+from fl_debias import storage
+from fl_debias.deployment.folders import CoordinatorFolder, SiteFolder
+from fl_debias.deployment.keys import require_private
+from fl_debias.errors import RunError, UserError
+from fl_debias.launch import superlink
+from fl_debias.launch.bundle import package_folder
+from fl_debias.launch.processes import ProcessTree
+
+RETRY_SECONDS = 5
+
+
+def serve(path: Path, console: Console) -> None:
+    """Until interrupted. When one of its processes ends, all are started again."""
+    attempt: Callable[[ProcessTree], None]
+    if (site := SiteFolder(path)).settings_file.is_file():
+        _check_site(site)
+        attempt = partial(_run_site, site, console)
+    elif (coordinator := CoordinatorFolder(path)).settings_file.is_file():
+        _check_coordinator(coordinator)
+        attempt = partial(_run_coordinator, coordinator, console)
+    else:
+        raise UserError(
+            f"{path} is not a coordinator's or a site's folder from `fl-debias deploy`."
+        )
+    os.chdir(site.path)
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            try:
+                with ProcessTree(None) as tree:
+                    attempt(tree)
+            except RunError as error:
+                console.print(f"{error} Trying again in {RETRY_SECONDS} s.")
+            time.sleep(RETRY_SECONDS)
+
+
+def _check_site(site: SiteFolder) -> None:
+    require_private(site.key)
+    node = site.node()
+    if not node.data_path.exists():
+        raise UserError(f"There is no {node.data_path}. Set data-path in {site.node_config}.")
+    try:
+        node.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the state folder {node.state_dir}: {error}") from error
+
+
+def _run_site(site: SiteFolder, console: Console, tree: ProcessTree) -> None:
+    node, port = site.node(), superlink.free_port()
+    console.print(f"Site '{node.name}' connects to {site.address()}, with {node.data_path}")
+    # Absolute, since the site's processes have a HOME of their own.
+    values = {"name": node.name, "data-path": node.data_path, "state-dir": node.state_dir}
+    supernode = tree.start(
+        [
+            *("flower-supernode", "--superlink", site.address()),
+            *("--root-certificates", str(site.authority)),
+            *("--auth-supernode-private-key", str(site.key)),
+            *("--node-config", str(superlink.write_toml(tree.scratch / "node.toml", values))),
+            *("--isolation", "process", "--host", "127.0.0.1", "--port", str(port)),
+        ]
+    )
+    script = package_folder("clients") / "executor.py"
+    executor = tree.start([sys.executable, "-P", str(script), f"127.0.0.1:{port}"])
+    try:
+        while supernode.poll() is None and executor.poll() is None:
+            time.sleep(0.5)
+    finally:
+        # A node that signs off may return at once. Otherwise it is refused for up to a minute.
+        supernode.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            supernode.wait(5)
+    raise RunError("The SuperNode stopped.")
+
+
+def _check_coordinator(coordinator: CoordinatorFolder) -> None:
+    require_private(coordinator.key)
+    coordinator.sites()
+    _nginx()
+    for name in ("port", "control_port"):
+        try:
+            socket.create_server(("127.0.0.1", coordinator.port(name))).close()
+        except OSError as error:
+            raise RunError(f"Cannot use port {coordinator.port(name)}: {error}") from error
+
+
+def _run_coordinator(coordinator: CoordinatorFolder, console: Console, tree: ProcessTree) -> None:
+    """The SuperLink keeps no database: the registry is the one record of who may connect."""
+    link = superlink.start(
+        tree,
+        coordinator.port("control_port"),
+        [
+            *("--enable-supernode-auth", "--ssl-ca-certfile", str(coordinator.authority)),
+            *(
+                "--ssl-certfile",
+                str(coordinator.certificate),
+                "--ssl-keyfile",
+                str(coordinator.key),
+            ),
+        ],
+        coordinator.authority,
+    )
+    registrar = _Registrar(coordinator, tree, console)
+    registrar.follow_registry()
+    proxy = tree.start(
+        [_nginx(), "-p", str(tree.scratch), "-c", str(coordinator.proxy_config), "-e", "stderr"]
+    )
+    console.print(f"The coordinator serves sites on port {coordinator.port('port')}.")
+    while link.poll() is None and proxy.poll() is None:
+        registrar.follow_registry()
+        time.sleep(1)
+    raise RunError(f"{'nginx' if link.poll() is None else 'The SuperLink'} stopped.")
+
+
+class _Registrar:
+    def __init__(self, coordinator: CoordinatorFolder, tree: ProcessTree, console: Console) -> None:
+        self.coordinator, self.tree, self.console = coordinator, tree, console
+        self.nodes: dict[tuple[str, str], str] = {}  # (site, public key) -> node id
+        self.complaint = ""
+
+    def follow_registry(self) -> None:
+        try:
+            wanted = self.coordinator.sites().items()
+        except UserError as error:  # a stray file must not end a run
+            if str(error) != self.complaint:
+                self.console.print(str(error))
+            self.complaint = str(error)
+            return
+        for site, key in self.nodes.keys() - wanted:
+            self.tree.output(["flwr", "supernode", "unregister", self.nodes.pop((site, key))])
+            self.console.print(f"Site '{site}' is no longer registered.")
+        for site, key in sorted(wanted - self.nodes.keys()):
+            command = ["flwr", "supernode", "register", str(self.coordinator.public_key_file(site))]
+            answer = self.tree.output(
+                [*command, "--name", storage.file_name(site), "--format=json"]
+            )
+            if '"node-id"' not in answer:
+                raise RunError(f"Cannot register the site '{site}': {answer}")
+            self.nodes[site, key] = str(json.loads(answer)["node-id"])
+            self.console.print(f"Site '{site}' is registered.")
+
+
+def _nginx() -> str:
+    if found := shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin"):
+        return found
+    raise UserError("The coordinator needs nginx. On Debian: apt install nginx-light.")
