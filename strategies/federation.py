@@ -119,7 +119,7 @@ class Federation:
 
 def _open(reply: Message) -> Packet:
     if reply.has_error():
-        raise BadReply(reply.error.reason[:2000])
+        raise BadReply(str(reply.error.reason)[:2000])
     try:
         return unpack(reply.content)
     except (KeyError, ValueError, TypeError, EOFError) as error:

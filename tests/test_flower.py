@@ -6,11 +6,14 @@ import signal
 import subprocess
 import sys
 import zipfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 from flwr.cli.build import build_fab_from_disk
 
+from fl_debias import storage
 from fl_debias.launch.bundle import PACKAGES
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.simulation import start_superlink
@@ -132,3 +135,25 @@ def test_the_bundle_holds_all_the_code_and_no_results(tmp_path):
 def test_importing_a_package_does_not_load_torch(package):
     script = f"import sys, {package}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.slow
+def test_kill_9_of_every_process_in_each_phase_changes_nothing(finished, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+
+    def is_in(phase):
+        with suppress(storage.UnreadableFile):
+            now = storage.read_json(folder.progress_file)
+            return now["phase"] == phase and (now["done"] or phase == "warm-up")
+        return False
+
+    words = ("run", "demo", *QUICK, "--out", folder.path)
+    for phase in ("warm-up", "train", "search", "finetuned"):
+        command = Command(*words)
+        command.wait_for(partial(is_in, phase))
+        command.signal_all(signal.SIGKILL)
+        command.finish(status=-signal.SIGKILL)
+        assert storage.read_json(folder.progress_file)["phase"] == phase
+        words = ("resume", folder.path)
+    Command(*words).finish()
+    assert_same_run(folder, finished)

@@ -22,7 +22,7 @@ PIXELS_FILE = "pixels.npy"
 def read_site(data: DataSettings, path: Path, cache: Path, seed: int) -> Shard:
     """`data` says how to read. Only the site says where."""
     own = {"path": path, "cache": cache, "frost": None, "client": None}
-    data = SiteDataSettings(**data.model_dump() | own)
+    data = SiteDataSettings.model_validate(data.model_dump() | own)
     if not path.exists():
         raise UserError(f"There is no {path}.")
     if data.name in LISTED and data.label and not data.split:

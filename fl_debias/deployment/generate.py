@@ -12,7 +12,7 @@ from fl_debias.deployment.folders import CoordinatorFolder, SiteFolder
 from fl_debias.errors import UserError
 
 DEFAULT_PORT = 8443
-MAX_SITES = 1000
+MAX_SITES = 200
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 

@@ -21,7 +21,17 @@ _AUTHORITY = "fl-debias authority"
 
 def make_authority(certificate: Path, key_file: Path) -> None:
     key = _new_key(key_file, PrivateFormat.PKCS8)
-    signs_certificates = x509.KeyUsage(*[False] * 5, True, True, False, False)
+    signs_certificates = x509.KeyUsage(
+        key_cert_sign=True,
+        crl_sign=True,
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     builder = (
         _builder(_AUTHORITY, key, AUTHORITY_DAYS)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
