@@ -1,21 +1,20 @@
-"""How whole runs grow with the data.
+"""How whole runs grow with the data and the clients.
 
 python benchmarks/scale.py rows     # a table of 20,000 rows, then of 200,000
 python benchmarks/scale.py images   # 9.4 GB of decoded images, under a watch on memory
+python benchmarks/scale.py clients data.path=FASHION   # 20, 200 and 1,000 clients
 """
 
-import contextlib
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 from PIL import Image
+from product import absolute, run
 
-from fl_debias.rundir import RunFolder
+from fl_debias.launch.resources import Resources
 
 # Cuts an image down at once, so that the run's time goes to reading, not arithmetic.
 POOLING_MODEL = """
@@ -25,27 +24,14 @@ def net(shape, classes):
 """
 
 
-def run(folder: Path, *settings: str) -> tuple[float, int]:
-    """Seconds, and the peak of all the processes' memory that the system cannot reclaim."""
-    started, peak = time.perf_counter(), 0
-    command = [
-        sys.executable,
-        "-m",
-        "fl_debias",
-        "run",
-        *settings,
-        "analysis=false",
-        "--out",
-        "run",
-    ]
-    process = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            uses = [member.memory_info() for member in (process, *process.children(recursive=True))]
-            peak = max(peak, sum(use.rss - use.shared for use in uses))
-        time.sleep(0.5)
-    assert RunFolder(folder / "run").summary()["status"] == "completed"
-    return time.perf_counter() - started, peak
+def unreclaimable(process: psutil.Process) -> int:
+    use = process.memory_info()
+    return use.rss - use.shared
+
+
+def proportional(process: psutil.Process) -> int:
+    """All that it has in memory, with each shared page divided among its users."""
+    return process.memory_full_info().pss
 
 
 def rows(scratch: Path) -> None:
@@ -57,7 +43,7 @@ def rows(scratch: Path) -> None:
         (folder := scratch / str(size)).mkdir()
         header = ",".join(["label", "bias", *"abcdefghij"])
         np.savetxt(folder / "t.csv", table, "%.5g", ",", header=header, comments="")
-        seconds.append(run(folder, "data.path=t.csv", "data.bias=bias")[0])
+        seconds.append(run(folder, "data.path=t.csv", "data.bias=bias").seconds)
         print(f"{size:,} rows: {seconds[-1]:.0f} s")
     print(f"ratio: {seconds[1] / seconds[0]:.1f}")
 
@@ -68,11 +54,34 @@ def images(scratch: Path, count: int = 12_000, side: int = 512) -> None:
         Image.new("L", (16, 16), 200 * (number % 2)).save(folder / f"{number}.png")
     (scratch / "pooling.py").write_text(POOLING_MODEL)
     settings = "model.name=pooling:net", "rounds=1", "dbe.enabled=false", "train.batch_size=8"
-    seconds, peak = run(scratch, "data.path=set", f"data.image_size={side}", *settings)
+    outcome = run(
+        scratch, "data.path=set", f"data.image_size={side}", *settings, memory=unreclaimable
+    )
+    seconds, peak = outcome.seconds, outcome.peak_bytes
     decoded = count * side * side * 3
     print(f"{decoded / 1e9:.1f} GB of images: {peak / 1e9:.1f} GB of memory, {seconds:.0f} s")
 
 
+def clients(scratch: Path) -> None:
+    for count, share in ((20, 1), (200, 1), (1000, 0.1)):
+        settings = f"clients={count}", f"participation={share}", "partition.kind=iid", "rounds=3"
+        outcome = run(
+            scratch / str(count),
+            "dbe-paper-fashion-mnist",
+            *settings,
+            *absolute(sys.argv[2:]),
+            memory=proportional,
+        )
+        work = outcome.median("training_seconds") + outcome.median("evaluation_seconds")
+        whole, workers = outcome.median("seconds"), Resources.plan(outcome.folder.config()).workers
+        print(
+            f"{count} clients at {share:.0%}: {outcome.peak_bytes / 1e9:.1f} GB, {whole:.1f} s a "
+            f"round, {1000 * (whole - work / workers) / (count * share):.0f} ms of overhead a "
+            f"client, {outcome.seconds:.0f} s in all",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        {"rows": rows, "images": images}[sys.argv[1]](Path(temporary))
+        {"rows": rows, "images": images, "clients": clients}[sys.argv[1]](Path(temporary))

@@ -19,6 +19,7 @@ class Samples:
     fetch: Callable[[Tensor], Any]  # indices -> a batch of the model's inputs
     labels: Tensor
     biases: Tensor  # [samples, biases]; no columns where the bias is unknown
+    home: torch.device | None = None  # set if `fetch` also takes indices on that device
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -10,6 +10,7 @@ from flwr.clientapp import ClientApp
 
 from bise_pruning.errors import BiseError
 from clients import evaluation, masks, training
+from clients.memory import advice, is_out_of_memory
 from clients.node import Client
 from clients.simulated import simulated_clients
 from clients.site import Site
@@ -59,6 +60,8 @@ def answer(message: Message, context: Context) -> Message:
     except (RunError, BiseError) as error:
         return Message(Error(0, str(error)), reply_to=message)
     except Exception as error:
+        if is_out_of_memory(error):
+            return Message(Error(0, advice(message.metadata.message_type)), reply_to=message)
         # Any other exception's text may quote data, so it stays in this node's log.
         log.exception("A message could not be answered")
         return Message(

@@ -8,6 +8,7 @@ import torch
 from clients.store import Store
 from fl_debias.config.model import Config
 from fl_debias.data.dataset import ClientData, Schema, Shard
+from fl_debias.data.resident import resident, resident_bytes
 from fl_debias.models.build import build_model
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
@@ -43,7 +44,10 @@ class Client:
 
     @cached_property
     def data(self) -> ClientData:
-        return self.shard.encode(self.run.schema)
+        data, schema, device = self.shard.encode(self.run.schema), self.run.schema, self.run.device
+        if device.type == "cpu" or not resident_bytes(len(self.shard.dataset), schema):
+            return data
+        return ClientData(*(resident(s, device) for s in (data.train, data.validation, data.test)))
 
     def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
         """Store this client's own part of a finished stage."""

@@ -20,6 +20,8 @@ def simulated_clients(briefing: str) -> list[Client]:
     if "state_root" not in fields:
         raise UserError("its node config needs name, data-path and state-dir.")
     run = Run(fields, Path(fields["state_root"]))
+    if not run.state_root.parent.is_dir():
+        raise UserError(f"its Ray node does not share {run.state_root.parent}, as every node must.")
     config = run.config
     shards = _simulate(
         config.data.model_dump_json(),

@@ -1,5 +1,7 @@
 """The one local loop, which every algorithm runs."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,20 +12,31 @@ from fl_debias.algorithms.base import Phase, Step
 from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.data.augment import augmented
 from fl_debias.errors import RunError
+from fl_debias.kernels.choose import training_forward
 from fl_debias.tensors import Tensors
 
 # Clipping can keep a diverged loss finite. A model that only guesses scores under 10.
 DIVERGED_LOSS = 1000
 
 
-def batches(size: int, settings: TrainSettings) -> list[Tensor]:
-    parts = list(torch.randperm(size).split(settings.batch_size))
+def batches(order: Tensor, settings: TrainSettings) -> list[Tensor]:
+    parts = list(order.split(settings.batch_size))
     if len(parts) > 1 and len(parts[-1]) < settings.batch_size:
         if settings.drop_last:
             parts.pop()
         elif len(parts[-1]) == 1:  # BatchNorm and the reported mean both need two samples
             parts[-2:] = [torch.cat(parts[-2:])]
     return parts
+
+
+def _epoch(
+    samples: Samples, settings: TrainSettings, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The order and the labels move to the device once, so that no step waits for a copy."""
+    order, fetch = torch.randperm(len(samples)), augmented(samples, settings.augment).fetch
+    labels = batches(samples.labels[order].to(device), settings)
+    for rows, own in zip(batches(order.to(samples.home), settings), labels, strict=True):
+        yield fetch(rows).to(device, non_blocking=True), own
 
 
 def train_phase(
@@ -47,14 +60,12 @@ def train_phase(
             if isinstance(layer, _BatchNorm):
                 layer.eval()
 
-    samples = augmented(samples, settings.augment)
+    extract = training_forward(model.extractor, settings, model.device)
     # Summed in place: small tensors kept among large batches would fragment the heap.
     total, steps = torch.zeros((), device=model.device), 0
     for _ in range(phase.epochs or settings.epochs):
-        for indices in batches(len(samples), settings):
-            inputs = samples.fetch(indices).to(model.device)
-            labels = samples.labels[indices].to(model.device)
-            features = shifted = model.extractor(inputs)
+        for inputs, labels in _epoch(samples, settings, model.device):
+            features = shifted = extract(inputs)
             for plugin in phase.plugins:
                 if (offset := plugin.offset()) is not None:
                     shifted = shifted + offset

@@ -28,6 +28,7 @@ def warm_up(client: Client, request: Packet) -> Packet:
 def train(client: Client, request: Packet) -> Packet:
     """Score the incoming model, then train it, so that a round takes one exchange."""
     round_, version = request.fields["round"], request.fields["version"]
+    received = time.perf_counter()
     learner = Learner(client, request.sections["model"], client.store.load(version))
     started = time.perf_counter()
     counts = score_round(learner, round_ - 1) if request.fields["score"] else {}
@@ -43,6 +44,8 @@ def train(client: Client, request: Packet) -> Packet:
         "saved": bool(private),
         "evaluation_seconds": scored - started,
         "training_seconds": trained - scored,
+        # Weights into and out of the model, and private state from and to the disk.
+        "serialisation_seconds": started - received + time.perf_counter() - trained,
     }
     return Packet(fields, {"model": shared, "reports": reports, "counts": counts})
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,8 +63,12 @@ def survey(config: Config) -> Survey:
     config = config.model_copy(update={"clients": len(shards)})
     if config.late_clients >= len(shards):
         raise UserError(f"late_clients={config.late_clients} leaves no client to train.")
-    if config.device == "cuda" and not torch.cuda.is_available():
+    needs_gpu = config.device == "cuda" or config.train.kernels == "cuda-graphs"
+    may_have_gpu = needs_gpu and (torch.cuda.is_available() or "RAY_ADDRESS" in os.environ)
+    if config.device == "cuda" and not may_have_gpu:
         raise UserError("device=cuda, but PyTorch finds no GPU.")
+    if config.train.kernels == "cuda-graphs" and (config.device == "cpu" or not may_have_gpu):
+        raise UserError("train.kernels=cuda-graphs needs a GPU.")
     descriptions = {name: shard.describe() for name, shard in shards.items()}
     schema = agree(descriptions, config.data)
     counts = {

@@ -31,7 +31,17 @@ from fl_debias.rundir import RunFolder
 
 _SPLIT = "fl_debias_split"
 _SIMULATION_ONLY = (
-    *("clients", "workers", "analysis", "quorum", "timeout", "coordinator", "sites", "partition."),
+    *(
+        "clients",
+        "workers",
+        "gpu_share",
+        "analysis",
+        "quorum",
+        "timeout",
+        "coordinator",
+        "sites",
+        "partition.",
+    ),
     *("data.path", "data.cache", "data.frost", "data.client", "data.share", "data.ignore"),
 )
 

@@ -19,7 +19,7 @@ from fl_debias.preflight import require_runnable, survey, with_sites
 from fl_debias.rundir import RunFolder
 
 # These steer the machinery, and may differ from one sitting of a run to the next.
-OPERATIONAL = ("workers", "device", "timeout", "quorum", "coordinator")
+OPERATIONAL = ("workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
 
 
 def start(config: Config, out: Path, console: Console) -> RunFolder:

@@ -32,7 +32,7 @@ def main(grid: Grid, context: Context) -> None:
         try:
             if nodes is None and not folder.config().is_deployed:
                 nodes = wait_for_nodes(grid, folder.config().clients)
-            run_experiment(grid, nodes, folder)
+            run_experiment(grid, nodes, folder, int(request["workers"] or 0))
         except Exception as error:
             expected = isinstance(error, RunError | UserError)
             with contextlib.suppress(RunError):  # the disk may be what failed

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 
@@ -25,13 +26,14 @@ _NOBODY = 0
 
 
 class Federation:
-    def __init__(self, grid: Grid, nodes: dict[str, int], folder: RunFolder) -> None:
+    def __init__(self, grid: Grid, nodes: dict[str, int], folder: RunFolder, workers: int) -> None:
         self.grid, self.nodes, self.folder, self.config = grid, nodes, folder, folder.config()
-        window = max(32, 4 * (self.config.workers or 0), len(self.config.sites))
+        window = max(32, 4 * workers, len(self.config.sites))
         # On real sites each poll is a request to the SuperLink.
         poll = 0.15 if self.config.is_deployed else POLL_SECONDS
         self._courier = Courier(grid, window, self.config.timeout, poll)
         self.bytes_sent = 0  # of tensors, both ways
+        self.serialisation_seconds = 0.0  # the server's own
         self.brief(None)
 
     def brief(self, schema: Schema | None) -> None:
@@ -62,11 +64,12 @@ class Federation:
     def messages(self, route: str, requests: Mapping[str, Packet]) -> list[Message]:
         if self.config.sites:
             self.nodes = connected_sites(self.grid, self.config.sites)
-        packer, messages = Packer(), []
+        packer, messages, started = Packer(), [], time.perf_counter()
         for name, request in requests.items():
             briefed = Packet(request.fields | {"briefing": self._briefing}, request.sections)
             messages.append(Message(packer.pack(briefed), self.nodes.get(name, _NOBODY), route))
             self.bytes_sent += request.size if name in self.nodes else 0
+        self.serialisation_seconds += time.perf_counter() - started
         return messages
 
     def send(self, messages: Iterable[Message]) -> Iterator[Message]:
@@ -86,7 +89,8 @@ class Federation:
         causes: dict[str, str] = {}
         for name, reply in zip(asked, replies, strict=True):
             try:
-                packet = _open(reply)
+                started, packet = time.perf_counter(), _open(reply)
+                self.serialisation_seconds += time.perf_counter() - started
                 self.bytes_sent += packet.size
                 if check:
                     check(name, packet)
@@ -119,7 +123,10 @@ class Federation:
 
 def _open(reply: Message) -> Packet:
     if reply.has_error():
-        raise BadReply(str(reply.error.reason)[:2000])
+        reason = str(reply.error.reason)
+        if "OutOfMemoryError" in reason or "ActorDiedError" in reason:
+            raise BadReply("its worker died, as from lack of memory. Lower workers, and resume.")
+        raise BadReply(reason[:2000])
     try:
         return unpack(reply.content)
     except (KeyError, ValueError, TypeError, EOFError) as error:

@@ -20,17 +20,20 @@ from fl_debias.rundir import RunFolder
 from fl_debias.summary import record_last_round, write_summary
 from fl_debias.tensors import section
 from strategies.debiasers import CentralDebiaser, Debiaser, FederatedDebiaser, count_clients_groups
+from strategies.federation import Federation
 from strategies.groups import Groups
 from strategies.session import Session
 from strategies.stages import Evaluator
 from strategies.training import Training
 
 
-def run_experiment(grid: Grid, nodes: dict[str, int] | None, folder: RunFolder) -> None:
+def run_experiment(
+    grid: Grid, nodes: dict[str, int] | None, folder: RunFolder, workers: int = 0
+) -> None:
     """Real sites need no `nodes`: they are found by name, whenever they connect."""
     torch.set_num_threads(folder.config().threads)
     folder.set_status("running")
-    session = Session(grid, nodes, folder)
+    session = Session(Federation(grid, nodes or {}, folder, workers))
     config, model = session.config, session.initial_model()
 
     training = Training(session, model)

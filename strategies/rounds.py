@@ -46,21 +46,27 @@ class RoundStrategy(Strategy):
         checkpoints = Checkpoints(session.folder.checkpoints / self.name)
         if saved := checkpoints.latest():
             done, self.state, self.notes = saved.round, saved.state, saved.notes
-        arrays = to_record(self.state)
+        arrays, before = to_record(self.state), self._costs()
         for round_ in range(done + 1, self.rounds + 1):
             session.show_progress(self.name, round_ - 1, self.rounds)
-            started, bytes_before = time.perf_counter(), federation.bytes_sent
             messages = self.configure_train(round_, arrays, ConfigRecord(), federation.grid)
             arrays, metrics = self.aggregate_train(round_, federation.send(messages))
-            costs = {
-                "seconds": time.perf_counter() - started,
-                "bytes": federation.bytes_sent - bytes_before,
-            }
+            # From here to here, so that the rounds add up to the phase, checkpoints included.
+            now = self._costs()
+            costs, before = {key: now[key] - before[key] for key in now}, now
             session.metrics.record(self.name, round_, dict(metrics) | costs)
             session.metrics.write()
             checkpoints.save(Checkpoint(round_, self.state, self.notes))
         session.show_progress(self.name, self.rounds, self.rounds)
         return self.state
+
+    def _costs(self) -> dict[str, float]:
+        federation = self.session.federation
+        return {
+            "seconds": time.perf_counter(),
+            "server_serialisation_seconds": federation.serialisation_seconds,
+            "bytes": federation.bytes_sent,
+        }
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -5,7 +5,6 @@ import time
 from dataclasses import asdict
 
 import torch
-from flwr.serverapp import Grid
 from torch import Tensor
 
 from fl_debias import storage
@@ -16,7 +15,6 @@ from fl_debias.metrics_log import MetricsLog
 from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
 from fl_debias.preflight import require_runnable
-from fl_debias.rundir import RunFolder
 from fl_debias.wire import Packet
 from strategies.checks import BadReply, require_tensors
 from strategies.federation import Federation
@@ -26,11 +24,11 @@ log = logging.getLogger("flwr")
 
 
 class Session:
-    def __init__(self, grid: Grid, nodes: dict[str, int] | None, folder: RunFolder) -> None:
-        self.folder, self.config = folder, folder.config()
+    def __init__(self, federation: Federation) -> None:
+        self.federation, self.config = federation, federation.config
+        self.folder = folder = federation.folder
         board = folder.path / "tensorboard" if self.config.tensorboard else None
         self.metrics = MetricsLog(folder.metrics_file, board)
-        self.federation = Federation(grid, nodes or {}, folder)
         self._last_logged = 0.0
 
         # What real sites said at the start lets the run resume while some of them are away.
@@ -38,7 +36,10 @@ class Session:
         quorum = None if known else 1
         if sites := self.config.sites:
             wait_for_sites(
-                grid, sites, bool(known), lambda n: self.show_progress("sites", n, len(sites))
+                federation.grid,
+                sites,
+                bool(known),
+                lambda n: self.show_progress("sites", n, len(sites)),
             )
         descriptions = known.get("descriptions", {}) | self.federation.introduce(quorum)
         names = natural_order(descriptions)

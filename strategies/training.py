@@ -14,6 +14,8 @@ from strategies.federation import Replies
 from strategies.rounds import RoundStrategy
 from strategies.session import Session
 
+_TIMINGS = ("training_seconds", "evaluation_seconds", "serialisation_seconds")
+
 
 class _WithPlugins(RoundStrategy):
     """The state holds model/... and plugins/NAME/... ."""
@@ -108,7 +110,7 @@ class Training(_WithPlugins):
 
     def check(self, client: str, reply: Packet) -> None:
         super().check(client, reply)
-        require_numbers(reply, "saved", "training_seconds", "evaluation_seconds")
+        require_numbers(reply, "saved", *_TIMINGS)
         require_tensors(reply, "model", shapes_of(self.shared()))
         require_scores(reply, self.session.schema.group_shape, self.session.sizes[client])
 
@@ -120,9 +122,7 @@ class Training(_WithPlugins):
             mean.add(reply.sections["model"], size)
             self.collect(client, reply)
             counts = add_up([counts, reply.sections["counts"]])
-            sums.update(
-                {key: reply.fields[key] for key in ("training_seconds", "evaluation_seconds")}
-            )
+            sums.update({key: reply.fields[key] for key in _TIMINGS})
             sums.update(loss=reply.fields["loss"] * size, clients=1)
             if reply.fields["saved"]:
                 self.notes["versions"][client] = round_

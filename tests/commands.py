@@ -16,13 +16,13 @@ import psutil
 class Command:
     """fl-debias as a user starts it. Every process under it inherits a mark."""
 
-    def __init__(self, *words, prefix=(), environment=None):
+    def __init__(self, *words, prefix=(), environment=None, entry=("-m", "fl_debias")):
         self.mark, self.home = uuid.uuid4().hex, Path(tempfile.mkdtemp(dir="."))
         own = {"TEST_MARK": self.mark, "HOME": str(self.home.resolve()), "PYTHONUNBUFFERED": "1"}
         self.log = self.home.resolve().with_suffix(".log")
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", "fl_debias", *map(str, words)],
+                [*prefix, sys.executable, *entry, *map(str, words)],
                 env=os.environ | own | (environment or {}),
                 stdout=log,
                 stderr=subprocess.STDOUT,

@@ -12,9 +12,7 @@ import torch
 from fl_debias import cli, load_model, runs
 from fl_debias.analysis.mdl import description_length
 from fl_debias.compare import plan
-from fl_debias.config.resolve import resolve
 from fl_debias.errors import UserError
-from fl_debias.launch.resources import Resources
 from fl_debias.rundir import RunFolder
 from tests.grid import TRAINING_ONLY, finish
 
@@ -165,13 +163,3 @@ def test_mdl_tells_informative_features_from_noise():
     assert description_length(torch.randn(2000, 8), labels, 4) == pytest.approx(2000 * 2, rel=0.05)
     assert description_length(torch.eye(4)[labels], labels, 4) < 150
     assert description_length(torch.zeros(1, 3), labels[:1], 4) == 2
-
-
-@pytest.mark.parametrize(
-    ("workers", "gpus", "expected"),
-    [("3", 0, (3, 0.0)), ("6", 2, (6, 0.3333)), ("50", 1, (10, 0.1))],
-)
-def test_gpus_are_shared_out_among_workers(workers, gpus, expected):
-    resources = Resources.plan(resolve("demo", {"clients": "10", "workers": workers}), gpus)
-    assert f"init-args-num-cpus={expected[0]} " in resources.federation_config()
-    assert resources.federation_config().endswith(f"client-resources-num-gpus={expected[1]}")

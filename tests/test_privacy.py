@@ -13,7 +13,15 @@ from tests.grid import QUICK, finish, prepare
 
 FIELDS = {
     *("partition-id", "num-partitions", "name", "description"),
-    *("loss", "saved", "training_seconds", "evaluation_seconds", "hits", "total"),
+    *(
+        "loss",
+        "saved",
+        "training_seconds",
+        "evaluation_seconds",
+        "serialisation_seconds",
+        "hits",
+        "total",
+    ),
 }
 
 

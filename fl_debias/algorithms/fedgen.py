@@ -63,7 +63,9 @@ class Distillation(Plugin):
         if self.frequencies is None:
             return None
         generated = self.generate(self.frequencies, len(step.labels), self.rng)
-        features, labels = (tensor.to(step.labels.device) for tensor in generated)
+        features, labels = (
+            tensor.to(step.labels.device, non_blocking=True) for tensor in generated
+        )
         return self.mu * functional.cross_entropy(step.model.head(features), labels)
 
     def finish(self, model: SplitModel, samples: Samples) -> Tensors:

@@ -39,6 +39,11 @@ class TrainSettings(Settings):
     """Carry each client's optimiser state into its next round, as central training would."""
     augment: Augmentation = "none"
     """Random changes to training images."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """With `bfloat16` the extractor trains in mixed precision; weights stay float32."""
+    kernels: Literal["auto", "torch", "compiled", "cuda-graphs"] = "auto"
+    """How the extractor runs: with our sparse backward pass where that applies, as it is, under
+    torch.compile, or compiled into CUDA graphs."""
 
     def rate(self, round_: int, rounds: int) -> float:
         if self.schedule == "cosine":

@@ -43,8 +43,14 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
 
     deployed = config.is_deployed
     yield deployed, "data.path data.frost", "each site names its own data, in its node config"
-    yield deployed, "workers partition. data.client data.share", "the clients are real sites"
+    yield (
+        deployed,
+        "workers gpu_share partition. data.client data.share",
+        "the clients are real sites",
+    )
     yield deployed and config.analysis, "analysis", "features never leave a real site"
+    yield config.device == "cpu", "gpu_share", "device is cpu"
+    yield bool(config.workers and config.gpu_share), "gpu_share", "workers divide the GPUs evenly"
     for key, names in _DATA_SETTINGS.items():
         yield data.name not in names, f"data.{key}", f"data.name is {data.name}"
     yield data.name == "digits", "data.path", "the digits are built in"

@@ -40,7 +40,9 @@ class Config(Settings):
     timeout: float | None = Field(default=None, gt=0)
     """Seconds to wait for a client's reply; by default without limit, or 1800 on real sites."""
     workers: int | None = Field(default=None, ge=1)
-    """Clients simulated at once. By default one for each core, or four for each GPU."""
+    """Clients simulated at once. By default one for each core, or as many as fit on the GPUs."""
+    gpu_share: float | None = Field(default=None, ge=0.01, le=1)
+    """The share of a GPU that a client gets. By default it follows from the model's memory."""
     threads: int = Field(default=1, ge=1)
     """Threads of each worker. Unlike `workers`, this changes results in their last bits."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

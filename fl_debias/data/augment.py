@@ -19,8 +19,15 @@ def augmented(samples: Samples, kind: Augmentation) -> Samples:
     return replace(samples, fetch=lambda indices: change(samples.fetch(indices)))
 
 
+def _beside(images: Tensor, drawn: Tensor) -> Tensor:
+    """Draws are made on the CPU, so that every device gets the same ones."""
+    return drawn.to(images.device, non_blocking=True)
+
+
 def _flip(images: Tensor) -> Tensor:
-    return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, images.flip(3), images)
+    return torch.where(
+        _beside(images, torch.rand(len(images), 1, 1, 1) < 0.5), images.flip(3), images
+    )
 
 
 def _crop_and_flip(images: Tensor, padding: int = 4) -> Tensor:
@@ -28,7 +35,8 @@ def _crop_and_flip(images: Tensor, padding: int = 4) -> Tensor:
     padded = functional.pad(images, [padding] * 4).permute(0, 2, 3, 1)
     top, left = torch.randint(2 * padding + 1, (2, count, 1, 1))
     rows, columns = top + torch.arange(height)[:, None], left + torch.arange(width)
-    return _flip(padded[torch.arange(count)[:, None, None], rows, columns].permute(0, 3, 1, 2))
+    at = tuple(_beside(images, i) for i in (torch.arange(count)[:, None, None], rows, columns))
+    return _flip(padded[at].permute(0, 3, 1, 2))
 
 
 def _affine(images: Tensor) -> Tensor:
@@ -36,6 +44,8 @@ def _affine(images: Tensor) -> Tensor:
     angle, scale, right, down = torch.rand(4, len(images)) * 2 - 1
     cos, sin = (1 + 0.1 * scale) * (0.2 * angle).cos(), (1 + 0.1 * scale) * (0.2 * angle).sin()
     matrices = torch.stack([cos, -sin, 0.12 * right, sin, cos, 0.12 * down], dim=1).view(-1, 2, 3)
-    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    grid = functional.affine_grid(
+        _beside(images, matrices), list(images.shape), align_corners=False
+    )
     moved = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
     return moved.contiguous(memory_format=torch.channels_last)

@@ -24,6 +24,7 @@ clientapp = "clients.app:app"
 
 [tool.flwr.app.config]
 resume = ""
+workers = ""
 """
 
 
@@ -34,9 +35,9 @@ def package_folder(package: str) -> Path:
     return Path(spec.origin).parent
 
 
-def run_command(scratch: Path, run: Path) -> list[str]:
+def run_command(scratch: Path, run: Path, workers: int = 0) -> list[str]:
     """The `flwr run` that continues a run folder."""
-    config = write_toml(scratch / "run.toml", {"resume": run})
+    config = write_toml(scratch / "run.toml", {"resume": run, "workers": workers})
     return ["flwr", "run", str(lay_out_app(scratch / "app")), "--run-config", str(config)]
 
 

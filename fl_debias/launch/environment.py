@@ -39,8 +39,9 @@ def flower_environment(scratch: Path) -> dict[str, str]:
         "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "OMP_NUM_THREADS": "1",
-        "RAY_TMPDIR": str(scratch),
     }
+    if not os.environ.get("RAY_ADDRESS"):  # a cluster is found through its own folder
+        defaults["RAY_TMPDIR"] = str(scratch)
     return {
         **defaults,
         **os.environ,

@@ -42,11 +42,11 @@ class ProcessTree:
         self._reaper.stdin.write(f"{child.pid}\n".encode())
         return child
 
-    def output(self, command: Sequence[str]) -> str:
+    def output(self, command: Sequence[str], seconds: float = 120) -> str:
         """What a short command prints, or its complaint."""
         try:
             done = subprocess.run(
-                command, env=self.environment, capture_output=True, text=True, timeout=60
+                command, env=self.environment, capture_output=True, text=True, timeout=seconds
             )
         except subprocess.TimeoutExpired:
             return "It did not answer in time."
@@ -56,7 +56,11 @@ class ProcessTree:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._reaper.communicate()
+        self.end()
+
+    def end(self) -> None:
+        if self._reaper.returncode is None:
+            self._reaper.communicate()
         for child in self._children:
             child.kill()
             child.wait()

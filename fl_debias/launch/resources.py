@@ -1,7 +1,8 @@
-"""Share this machine's cores and GPUs out among simulated clients."""
+"""Share cores and GPUs out among simulated clients."""
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,22 @@ import psutil
 import torch
 
 from fl_debias.config.model import Config
+from fl_debias.launch.memory import client_bytes
+from fl_debias.preflight import survey
 
-WORKERS_PER_GPU = 4
+MOST_WORKERS_PER_GPU = 8  # more would only wait for each other's kernels
 _BYTES_PER_WORKER = 1 << 30
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpu_bytes: Sequence[int]  # each GPU's memory
+
+    @classmethod
+    def local(cls) -> "Machine":
+        gpus = range(torch.cuda.device_count())
+        return cls(_cores(), [torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus])
 
 
 @dataclass(frozen=True)
@@ -19,33 +33,60 @@ class Resources:
     clients: int
     workers: int
     gpus: int
+    cluster_cores: int | None = None  # of each worker, on a cluster that is already running
 
     @classmethod
-    def plan(cls, config: Config, gpus: int | None = None) -> "Resources":
+    def plan(cls, config: Config, machine: Machine | None = None) -> "Resources":
         assert config.clients is not None
-        if gpus is None:
-            gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
+        machine = machine or Machine.local()
+        gpus = 0 if config.device == "cpu" else len(machine.gpu_bytes)
+        fitting = machine.cores // config.threads
+        if gpus:
+            fitting = gpus * _workers_per_gpu(config, min(machine.gpu_bytes), fitting // gpus)
         by_memory = psutil.virtual_memory().available // _BYTES_PER_WORKER
-        fitting = WORKERS_PER_GPU * gpus or _cores() // config.threads
+        workers = config.workers or max(1, min(fitting, by_memory))
+        return cls(config.clients, min(workers, config.clients), gpus)
+
+    @classmethod
+    def plan_cluster(cls, config: Config, machines: Sequence[Machine]) -> "Resources":
+        """Flower fills a cluster with workers, so their number is set through their size."""
+        assert config.clients is not None
+        memories = [] if config.device == "cpu" else [b for m in machines for b in m.gpu_bytes]
+        machines = [machine for machine in machines if machine.gpu_bytes or not memories]
+        total = sum(machine.cores for machine in machines)
+        wanted = total // config.threads
+        if memories:
+            per_gpu = _workers_per_gpu(config, min(memories), wanted // len(memories))
+            wanted = len(memories) * per_gpu
+        wanted = max(1, min(config.workers or wanted, config.clients))
+        cores = min(max(config.threads, total // wanted), max(m.cores for m in machines))
+        workers = sum(machine.cores // cores for machine in machines)
         return cls(
-            config.clients,
-            min(config.workers or max(1, min(fitting, by_memory)), config.clients),
-            gpus,
+            config.clients, min(workers, wanted) if memories else workers, len(memories), cores
         )
 
     def federation_config(self) -> str:
         """Ray starts as many workers as its logical CPUs and GPUs have room for."""
         per_gpu = math.ceil(self.workers / self.gpus) if self.gpus else 0
         share = math.floor(1e4 / per_gpu) / 1e4 if per_gpu else 0.0
+        own_ray = f"init-args-num-cpus={self.workers} init-args-num-gpus={self.gpus} "
         return (
-            f"num-supernodes={self.clients} init-args-num-cpus={self.workers} "
-            f"init-args-num-gpus={self.gpus} client-resources-num-cpus=1 "
-            f"client-resources-num-gpus={share}"
+            f"num-supernodes={self.clients} {'' if self.cluster_cores else own_ray}"
+            f"client-resources-num-cpus={self.cluster_cores or 1} client-resources-num-gpus={share}"
         )
 
     def __str__(self) -> str:
         place = f"{self.gpus} GPU{'s' * (self.gpus > 1)}" if self.gpus else "the CPU"
-        return f"{self.clients} clients, {self.workers} at a time on {place}"
+        cluster = " of the Ray cluster" if self.cluster_cores else ""
+        return f"{self.clients} clients, {self.workers} at a time on {place}{cluster}"
+
+
+def _workers_per_gpu(config: Config, gpu_bytes: int, cores: int) -> int:
+    """Each worker keeps a core busy launching kernels."""
+    if config.gpu_share:
+        return math.floor(1 / config.gpu_share + 1e-3)
+    by_memory = int(0.9 * gpu_bytes // client_bytes(survey(config)))
+    return max(1, min(by_memory, cores, MOST_WORKERS_PER_GPU))
 
 
 def _cores() -> int:

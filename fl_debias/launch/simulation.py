@@ -1,9 +1,13 @@
 """Run a folder's experiment through `flwr run`, on a SuperLink of its own."""
 
+import os
+from contextlib import ExitStack
+
 from rich.console import Console
 
 from fl_debias.launch import superlink
 from fl_debias.launch.bundle import run_command
+from fl_debias.launch.cluster import joined
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Resources
 from fl_debias.launch.watch import watching
@@ -12,17 +16,25 @@ from fl_debias.rundir import RunFolder
 
 def simulate(folder: RunFolder, console: Console) -> None:
     """Returns when the run is complete; raises its cause if it is not."""
-    resources = Resources.plan(folder.config())
-    console.print(f"{resources}; writing to {folder.path}")
-    with watching(folder, console) as follow, ProcessTree(folder.log_file) as tree:
+    config = folder.config()
+    with ExitStack() as stack:
+        cluster = stack.enter_context(ExitStack())  # left after Flower's processes have ended
+        tree = stack.enter_context(ProcessTree(folder.log_file))
+        if os.environ.get("RAY_ADDRESS"):
+            resources = Resources.plan_cluster(config, cluster.enter_context(joined(tree, folder)))
+        else:
+            resources = Resources.plan(config)
+        console.print(f"{resources}; writing to {folder.path}")
+        follow = stack.enter_context(watching(folder, console))
         start_superlink(tree)
+        command = run_command(tree.scratch, folder.path, resources.workers)
         stream = tree.start(
-            [
-                *run_command(tree.scratch, folder.path),
-                *("--stream", "--federation-config", resources.federation_config()),
-            ]
+            [*command, "--stream", "--federation-config", resources.federation_config()]
         )
-        follow(lambda: stream.poll() is None)
+        try:
+            follow(lambda: stream.poll() is None)
+        finally:
+            tree.end()  # before the folder is marked, so that no server overwrites the mark
 
 
 def start_superlink(tree: ProcessTree) -> None:

@@ -1,0 +1,72 @@
+"""A round of the DBE paper's recipe beside a plain PyTorch loop, and where its time goes.
+
+python benchmarks/speed.py data.path=FASHION [partition.file=SPLIT] [KEY=VALUE]...
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import psutil
+import torch
+from plain_loop import round_times
+from product import Outcome, absolute, run
+
+from fl_debias.launch.processes import ProcessTree
+from fl_debias.launch.resources import Resources
+from fl_debias.launch.simulation import start_superlink
+from fl_debias.launch.superlink import write_toml
+from fl_debias.preflight import survey
+from fl_debias.rundir import RunFolder
+
+TARGET = 0.85
+
+
+def empty_exchange(product: Outcome, resources: Resources) -> float:
+    out, weights = product.folder.path / "echo.json", product.folder.models / "global.safetensors"
+    with ProcessTree(product.folder.log_file) as tree:
+        start_superlink(tree)
+        values = {"nodes": resources.clients, "weights": weights, "out": out}
+        command = ["flwr", "run", str(Path(__file__).parent / "echo"), "--stream"]
+        command += ["--run-config", str(write_toml(tree.scratch / "run.toml", values))]
+        tree.start([*command, "--federation-config", resources.federation_config()]).wait()
+    return statistics.median(json.loads(out.read_text()))
+
+
+def has_reached_target(folder: RunFolder) -> bool:
+    return any(row.get("personalized_accuracy", 0) >= TARGET for row in folder.metrics())
+
+
+def main(scratch: Path, settings: list[str]) -> None:
+    product = run(scratch / "paper", "dbe-paper-fashion-mnist", "rounds=6", *settings)
+    config = product.folder.config()
+    resources, whole = Resources.plan(config), product.median("seconds")
+    compute, evaluation, serialisation = (
+        product.median(f"{part}_seconds") / resources.workers
+        for part in ("training", "evaluation", "serialisation")
+    )
+    serialisation += product.median("server_serialisation_seconds")
+    outside, empty = whole - compute - evaluation, empty_exchange(product, resources)
+    print(
+        f"{resources}\na round: {whole:.2f} s = compute {compute:.2f} + evaluation {evaluation:.2f}"
+        f" + serialisation {serialisation:.2f} + waiting {outside - serialisation:.2f}\n"
+        f"outside compute and evaluation: {outside:.2f} s, {outside / empty:.2f} times an empty "
+        f"exchange of the same weights ({empty:.2f} s)",
+        flush=True,
+    )
+
+    quick = run(scratch / "quick", "fashion-mnist", *settings, until=has_reached_target)
+    verdict = "reaches" if has_reached_target(quick.folder) else "ends below"
+    print(f"`fashion-mnist` {verdict} {TARGET:.0%} after {quick.seconds:.1f} s", flush=True)
+
+    torch.set_num_threads(len(psutil.Process().cpu_affinity() or [0]))
+    plain = min(islice(round_times(survey(config)), 2))
+    print(f"the plain loop's round: {plain:.2f} s, {plain / whole:.2f} times ours")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary), absolute(sys.argv[1:]))

@@ -1,0 +1,23 @@
+"""Keep a client's encoded samples on its GPU, so that a step copies nothing."""
+
+import math
+
+import torch
+
+from bise_pruning.samples import Samples
+from fl_debias.data.dataset import Schema
+
+MAX_BYTES = 1 << 30  # for a whole data set, since a worker comes to serve every client
+
+
+def resident_bytes(rows: int, schema: Schema) -> int:
+    """Zero for data that stays on the CPU: too large, or texts that each batch pads anew."""
+    needed = 4 * rows * math.prod(schema.encoding["shape"])
+    return 0 if needed > MAX_BYTES or "tokenizer" in schema.encoding else needed
+
+
+def resident(samples: Samples, device: torch.device) -> Samples:
+    if len(samples) == 0:
+        return samples
+    inputs = samples.fetch(torch.arange(len(samples))).to(device)
+    return Samples(inputs.__getitem__, samples.labels, samples.biases, device)

@@ -1,0 +1,1 @@
+"""Faster ways to run an extractor in the local loop. None changes the maths."""

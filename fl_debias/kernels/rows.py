@@ -1,0 +1,79 @@
+"""A weighted sum of rows, accumulated in vector registers.
+
+Numba vectorises a plain loop too, but then loads and stores the sum for every row, which takes
+twice as long. The vectors are LLVM's portable ones, so this runs on any CPU.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+LANES = 8
+_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+
+
+def _adder(vectors: int) -> Any:
+    """`add_rows` for a length of so many vectors."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target, to, source, offset, starts, scales, count = (
+            context.make_array(kind)(context, builder, value).data
+            if isinstance(kind, types.Array)
+            else value
+            for kind, value in zip(signature.args, arguments, strict=True)
+        )
+
+        def addresses(array: Any, start: Any) -> list[Any]:
+            first = builder.bitcast(builder.gep(array, [start]), _VECTOR.as_pointer())
+            return [builder.gep(first, [_INDEX(vector)]) for vector in range(vectors)]
+
+        targets = addresses(target, to)
+        sums = [cgutils.alloca_once_value(builder, builder.load(at, align=4)) for at in targets]
+        with cgutils.for_range(builder, count) as loop:
+            start, scale = (builder.load(builder.gep(a, [loop.index])) for a in (starts, scales))
+            scale = builder.insert_element(_VECTOR(None), scale, _INDEX(0))
+            scale = builder.shuffle_vector(scale, scale, ir.VectorType(_INDEX, LANES)(None))
+            for total, at in zip(sums, addresses(source, builder.add(offset, start)), strict=True):
+                term = builder.fmul(scale, builder.load(at, align=4), flags=["contract"])
+                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
+        for total, at in zip(sums, targets, strict=True):
+            builder.store(builder.load(total), at, align=4)
+        return context.get_dummy_value()
+
+    @intrinsic
+    def add(
+        _: Any, target: Any, to: Any, source: Any, offset: Any, starts: Any, scales: Any, count: Any
+    ) -> Any:
+        return types.void(target, to, source, offset, starts, scales, count), generate
+
+    return add
+
+
+_add_ten, _add_one = _adder(10), _adder(1)  # ten fit in AVX2's sixteen registers
+
+
+@njit(inline="always")
+def add_rows(
+    target: Any,
+    to: int,
+    source: Any,
+    offset: int,
+    starts: Any,
+    scales: Any,
+    count: int,
+    length: int,
+) -> None:
+    """target[to:][:length] += scales[i] * source[offset + starts[i]:][:length], for i < count.
+
+    `length` is a multiple of LANES. No bounds are checked.
+    """
+    done = 0
+    while done + 10 * LANES <= length:
+        _add_ten(target, to + done, source, offset + done, starts, scales, count)
+        done += 10 * LANES
+    while done < length:
+        _add_one(target, to + done, source, offset + done, starts, scales, count)
+        done += LANES
