@@ -24,7 +24,7 @@ install() {
 if [ "${1:-}" = test ]; then
   install "[test]"
   cd "$root"
-  exec "$venv/bin/python" -m pytest "${@:2}"
+  exec "$venv/bin/python" -m pytest --numprocesses 2 --dist worksteal "${@:2}"
 fi
 install ""
 [ $# -gt 0 ] || set -- run demo

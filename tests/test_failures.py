@@ -8,7 +8,7 @@ import pytest
 import torch
 from flwr.app import Error, Message
 
-from clients import app as client_app
+from clients import handlers
 from fl_debias import storage
 from fl_debias.errors import RunError, UserError
 from fl_debias.rundir import RunFolder
@@ -163,7 +163,7 @@ def test_an_exceptions_text_stays_on_the_client(tmp_path, monkeypatch):
     def careless(client, request):
         raise ValueError("patient 4711")
 
-    monkeypatch.setitem(client_app.HANDLERS, "train.round", careless)
+    monkeypatch.setitem(handlers.HANDLERS, "train.round", careless)
     with pytest.raises(RunError, match="ValueError") as failure:
         run(tmp_path, *TRAINING_ONLY)
     assert "4711" not in str(failure.value)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from clients import app as client_app
+from clients import handlers
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.errors import RunError
@@ -70,7 +70,7 @@ def test_a_cluster_gets_no_more_workers_than_there_are_clients():
 
 
 def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch):
-    monkeypatch.setitem(client_app.HANDLERS, "train.round", lambda *_: torch.empty(1 << 50))
+    monkeypatch.setitem(handlers.HANDLERS, "train.round", lambda *_: torch.empty(1 << 50))
     with pytest.raises(RunError, match=r"out of memory.*workers.*train\.batch_size"):
         run(tmp_path, *TRAINING_ONLY)
 

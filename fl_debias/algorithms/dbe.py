@@ -49,7 +49,9 @@ class Dbe(Plugin):
     def penalty(self, step: Step) -> Tensor | None:
         if not self.settings.mean_regularization:
             return None
-        mean = self.running_mean.lerp(step.features.mean(dim=0), self.settings.momentum)
+        mean = step.features.mean(dim=0)
+        if self.settings.momentum < 1:
+            mean = self.running_mean.lerp(mean, self.settings.momentum)
         self.running_mean = mean.detach()
         if self.consensus is None:
             return None
