@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import sys
 from importlib import metadata
@@ -38,7 +39,7 @@ def inspect(node: dict[str, Any], shared: str, inputs: list[str]) -> dict[str, A
 
 
 def main(request: dict[str, Any]) -> None:
-    ray.init(logging_level="ERROR", log_to_driver=False)
+    ray.init(logging_level=logging.ERROR, log_to_driver=False)
     task = ray.remote(num_cpus=0, max_calls=1)(inspect)
     answers = [
         task.options(

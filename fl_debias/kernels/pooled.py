@@ -26,7 +26,7 @@ class _PooledConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         convolved = functional.conv2d(inputs, weight, bias)
-        outputs, winners = functional.max_pool2d_with_indices(convolved, 2)
+        outputs, winners = functional.max_pool2d_with_indices(convolved, (2, 2))
         ctx.save_for_backward(inputs, weight, bias, outputs.relu_(), winners)
         return outputs
 
@@ -89,14 +89,14 @@ def _gradients(
             for cell in range(cells):
                 # Every entry is written, and only a live one is counted: a branch would be slower.
                 at = np.uint64((sample * cells + cell) * outs + out)
-                place, is_live = np.uint64(winners[at]), y[at] > 0
-                windows[live], scales[live] = start + corners[place], g[at]
+                won, is_live = np.uint64(winners[at]), y[at] > 0
+                windows[live], scales[live] = start + corners[won], g[at]
                 live += is_live
                 total += g[at] * np.float32(is_live)
                 if needs_dx:
-                    kernels[place, counts[place]] = out * rows * wide
-                    shares[place, counts[place]] = g[at]
-                    counts[place] += is_live
+                    kernels[won, counts[won]] = out * rows * wide
+                    shares[won, counts[won]] = g[at]
+                    counts[won] += is_live
             db[out] += total
             for row in range(rows):
                 add_rows(dw, (out * rows + row) * wide, xs, row * line, windows, scales, live, wide)
