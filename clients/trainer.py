@@ -1,5 +1,6 @@
 """The one local loop, which every algorithm runs."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -82,7 +83,8 @@ def train_phase(
             optimizer.zero_grad()
 
     mean_loss = float(total) / steps
-    if not (mean_loss < DIVERGED_LOSS and all(weight.isfinite().all() for weight in weights)):
+    checksum = sum(weight.detach().sum() for weight in weights)  # any NaN or infinity reaches it
+    if not (mean_loss < DIVERGED_LOSS and math.isfinite(checksum)):
         raise RunError(f"its loss diverged ({mean_loss:.3g}). Lower train.lr.")
     return mean_loss, _moments(optimizer) if settings.keep_optimizer else {}
 

@@ -17,7 +17,7 @@ from fl_debias.storage import Json
 from fl_debias.wire import BAD_DATA, Packer, Packet, unpack
 from strategies.checks import BadReply, require_description
 from strategies.nodes import connected_sites
-from strategies.transport import POLL_SECONDS, Courier
+from strategies.transport import Courier, Pace
 
 Check = Callable[[str, Packet], None]
 Replies = Iterator[tuple[str, Packet]]
@@ -28,10 +28,9 @@ _NOBODY = 0
 class Federation:
     def __init__(self, grid: Grid, nodes: dict[str, int], folder: RunFolder, workers: int) -> None:
         self.grid, self.nodes, self.folder, self.config = grid, nodes, folder, folder.config()
-        window = max(32, 4 * workers, len(self.config.sites))
-        # On real sites each poll is a request to the SuperLink.
-        poll = 0.15 if self.config.is_deployed else POLL_SECONDS
-        self._courier = Courier(grid, window, self.config.timeout, poll)
+        sites = len(self.config.sites)
+        pace = Pace.of_sites(sites) if sites else Pace.of_simulation(len(nodes), workers)
+        self._courier = Courier(grid, pace, self.config.timeout)
         self.bytes_sent = 0  # of tensors, both ways
         self.serialisation_seconds = 0.0  # the server's own
         self.brief(None)

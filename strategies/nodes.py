@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from fl_debias.errors import RunError, UserError
 from fl_debias.storage import file_name
 from fl_debias.wire import unpack
-from strategies.transport import exchange
+from strategies.transport import Pace, exchange
 
 START_UP_SECONDS = 300
 REJOIN_SECONDS = 90  # Flower keeps a killed node out for up to a minute
@@ -26,7 +26,8 @@ def wait_for_nodes(grid: Grid, wanted: int | None) -> dict[str, int]:
             )
         strangers = set(grid.get_node_ids()) - set(partitions.values())
         messages = [Message(RecordDict(), node, "query.identify") for node in strangers]
-        for message, reply in exchange(grid, messages, 32, START_UP_SECONDS):
+        pace = Pace.of_simulation(len(messages) or 1, 2)
+        for message, reply in exchange(grid, messages, pace, START_UP_SECONDS):
             if reply is None or reply.has_error():
                 raise RunError(
                     f"A node did not start: {reply.error.reason if reply else 'no reply'}"

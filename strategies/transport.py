@@ -3,19 +3,38 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-POLL_SECONDS = 0.02
+_DISPATCH_SECONDS = 0.25  # a simulation hands messages to its workers about ten times a second
+
+
+@dataclass(frozen=True)
+class Pace:
+    window: int  # messages under way or waiting their turn, which bounds the server's memory
+    unanswered: int
+    poll_seconds: float
+
+    @classmethod
+    def of_simulation(cls, nodes: int, workers: int) -> "Pace":
+        """For each dispatch Flower scans nodes x unanswered messages, so those must be few."""
+        workers = workers or 8
+        return cls(max(32, 4 * workers), max(2 * workers, 640 // nodes), 0.02)
+
+    @classmethod
+    def of_sites(cls, sites: int) -> "Pace":
+        """All work at once, and each poll is a request to the SuperLink."""
+        return cls(sites, sites, 0.15)
 
 
 class Courier:
     """Waits for no node that is known to be away, or to be still busy with an earlier message."""
 
-    def __init__(self, grid: Grid, window: int, timeout: float | None, poll: float) -> None:
-        self.grid, self.window, self.timeout, self.poll = grid, window, timeout, poll
+    def __init__(self, grid: Grid, pace: Pace, timeout: float | None) -> None:
+        self.grid, self.pace, self.timeout = grid, pace, timeout
         self._overdue: dict[int, tuple[str, float]] = {}  # node -> message id, when to try again
 
     def deliver(self, messages: list[Message]) -> Iterator[Message]:
@@ -33,7 +52,7 @@ class Courier:
             return None
 
         sent = (message for message in messages if not excuse(message))
-        replies = exchange(self.grid, sent, self.window, self.timeout, self.poll)
+        replies = exchange(self.grid, sent, self.pace, self.timeout)
         for message in messages:
             if cause := excuse(message):
                 yield Message(Error(0, cause), reply_to=message)
@@ -58,22 +77,19 @@ class Courier:
 
 
 def exchange(
-    grid: Grid,
-    messages: Iterable[Message],
-    window: int,
-    timeout: float | None,
-    poll: float = POLL_SECONDS,
+    grid: Grid, messages: Iterable[Message], pace: Pace, timeout: float | None
 ) -> Iterator[tuple[Message, Message | None]]:
-    """Each message with its reply, or None if none came in time, in the order sent.
-
-    At most `window` are under way or waiting their turn, which bounds the server's memory, and
-    Flower's scans over pending messages.
-    """
+    """Each message with its reply, or None if none came in time, in the order sent."""
     unsent = iter(messages)
     under_way: deque[tuple[Message, str, float]] = deque()
     replies: dict[str, Message] = {}
+    arrivals: deque[float] = deque()
     while True:
-        if batch := list(islice(unsent, window - len(under_way))):
+        while arrivals and arrivals[0] < time.monotonic() - _DISPATCH_SECONDS:
+            arrivals.popleft()
+        # As many more as were answered during one dispatch, so that quick ones keep workers busy.
+        wanted = pace.unanswered + len(arrivals) - (len(under_way) - len(replies))
+        if batch := list(islice(unsent, max(0, min(wanted, pace.window - len(under_way))))):
             deadline = time.monotonic() + (timeout or float("inf"))
             grid.push_messages(batch)
             under_way.extend((message, message.metadata.message_id, deadline) for message in batch)
@@ -81,11 +97,12 @@ def exchange(
             return
         message, id_, deadline = under_way[0]
         if id_ not in replies:
-            awaited = [other for _, other, _ in under_way if other not in replies]
-            # An error reply for a lost node names no sender, only the message that it answers.
-            replies |= {r.metadata.reply_to_message_id: r for r in grid.pull_messages(awaited)}
+            for reply in grid.pull_messages([i for _, i, _ in under_way if i not in replies]):
+                # An error reply for a lost node names no sender, only the message it answers.
+                replies[reply.metadata.reply_to_message_id] = reply
+                arrivals.append(time.monotonic())
         if id_ in replies or time.monotonic() > deadline:
             under_way.popleft()
             yield message, replies.pop(id_, None)
         else:
-            time.sleep(poll)
+            time.sleep(pace.poll_seconds)
