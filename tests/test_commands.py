@@ -12,7 +12,10 @@ import torch
 from fl_debias import cli, load_model, runs
 from fl_debias.analysis.mdl import description_length
 from fl_debias.compare import plan
+from fl_debias.config.layers import read_overrides
+from fl_debias.config.resolve import resolve
 from fl_debias.errors import UserError
+from fl_debias.report.labels import labels
 from fl_debias.rundir import RunFolder
 from tests.grid import TRAINING_ONLY, finish
 
@@ -163,3 +166,16 @@ def test_mdl_tells_informative_features_from_noise():
     assert description_length(torch.randn(2000, 8), labels, 4) == pytest.approx(2000 * 2, rel=0.05)
     assert description_length(torch.eye(4)[labels], labels, 4) < 150
     assert description_length(torch.zeros(1, 3), labels[:1], 4) == 2
+
+
+def test_runs_are_named_by_what_sets_them_apart():
+    cases = {
+        "fedavg + DBE, calibrated": "",
+        "fedavg + DBE": "calibration.enabled=false seed=1",
+        "fedavg + DBE, no PRBM": "dbe.prbm=false",
+        "ditto": "algorithm.name=ditto",
+        "moon, algorithm.mu=1.0": "algorithm.name=moon dbe.enabled=false",
+        "moon, algorithm.mu=2.0": "algorithm.name=moon dbe.enabled=false algorithm.mu=2",
+    }
+    configs = [resolve("demo", read_overrides(words.split())) for words in cases.values()]
+    assert labels(configs) == list(cases)

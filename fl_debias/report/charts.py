@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ def _chart(into: io.BytesIO, title: str, height: float = 3.3) -> Iterator[Axes]:
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure((4.8, height), layout="constrained")
         axes = figure.subplots()
-        axes.set_title(title, loc="left", fontweight="bold")
+        axes.set_title(textwrap.fill(title, 55), loc="left", fontweight="bold")
         yield axes
         figure.savefig(into, format="png", dpi=150)
 
@@ -58,7 +59,9 @@ def _legend(axes: Axes, names: Sequence[str], columns: int) -> None:
 def curves(title: str, series: Series, x_label: str, as_percent: bool = True) -> str:
     png = io.BytesIO()
     columns = max(1, min(4, 64 // (6 + max(map(len, series)))))
-    with _chart(png, title, 3.1 + 0.18 * -(-len(series) // columns)) as axes:
+    names = [textwrap.fill(name, 66) for name in series]
+    lines = -(-len(series) // columns) + sum(name.count("\n") for name in names)
+    with _chart(png, title, 3.1 + 0.18 * lines) as axes:
         for position, (x, y) in enumerate(series.values()):
             axes.plot(x, y, marker="." if len(x) < 40 else "", color=_colour(position, len(series)))
         axes.set_xlabel(x_label)
@@ -67,7 +70,7 @@ def curves(title: str, series: Series, x_label: str, as_percent: bool = True) ->
         if as_percent:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         if len(series) > 1 or not title.lower().endswith("loss"):
-            _legend(axes, list(series), columns)
+            _legend(axes, names, columns)
     return _url(png)
 
 

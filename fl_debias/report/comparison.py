@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fl_debias import storage
-from fl_debias.config.resolve import to_flat
 from fl_debias.console import spreadsheet_text
 from fl_debias.report import charts
+from fl_debias.report.labels import labels
 from fl_debias.report.page import Section, write_page
 from fl_debias.report.run import feature_maps, series
 from fl_debias.report.tables import Rows, percent, scaled
 from fl_debias.rundir import RunFolder
-from fl_debias.runs import OPERATIONAL
 from fl_debias.summary import TITLES
 
 _MOST_FEATURE_MAPS = 20
@@ -62,17 +61,9 @@ class Comparison:
     """Completed runs that differ only in their seed make one row."""
 
     def __init__(self, runs: Sequence[RunFolder]) -> None:
-        ignored = ("seed", "preset", "data.cache", *OPERATIONAL)
-        settings = [
-            {k: str(v) for k, v in to_flat(run.config()).items() if k not in ignored}
-            for run in runs
-        ]
-        keys = dict.fromkeys(key for own in settings for key in own)
-        # A setting that only some runs have follows from another, unless those runs differ in it.
-        varied = [key for key in keys if len({own[key] for own in settings if key in own}) > 1]
         self.rows: dict[str, list[RunFolder]] = defaultdict(list)
-        for run, own in zip(runs, settings, strict=True):
-            self.rows[_label({key: own[key] for key in varied if key in own})].append(run)
+        for run, label in zip(runs, labels([run.config() for run in runs]), strict=True):
+            self.rows[label].append(run)
         debiased = any("pruned" in run.summary()["stages"] for run in runs)
         self.columns = [
             column
@@ -152,22 +143,9 @@ class Comparison:
         return drawn
 
 
-def _label(settings: dict[str, str]) -> str:
-    """Short where the meaning is plain: fedprox + DBE, train.lr=0.1."""
-    method = settings.pop("algorithm.name", "")
-    if "dbe.enabled" in settings:
-        with_dbe = settings.pop("dbe.enabled") == "True"
-        method = f"{method}{' + DBE' * with_dbe}" if method else ("DBE" if with_dbe else "no DBE")
-    return (
-        ", ".join(filter(None, [method, *(f"{key}={value}" for key, value in settings.items())]))
-        or "all"
-    )
-
-
 def _mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:
-    return statistics.mean(values) if values else None, statistics.stdev(values) if values[
-        1:
-    ] else None
+    mean = statistics.mean(values) if values else None
+    return mean, statistics.stdev(values) if len(values) > 1 else None
 
 
 def _cell(column: _Column, runs: Sequence[RunFolder]) -> str:

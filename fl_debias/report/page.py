@@ -29,6 +29,7 @@ _TEMPLATE = """\
   table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
   th, td { padding: .3rem .75rem; text-align: right; border-bottom: 1px solid #e6eaef }
   th:first-child, td:first-child, .prose th, .prose td { text-align: left; padding-left: 0 }
+  td:first-child { white-space: normal; min-width: 9rem }
   .charts { display: grid; gap: 1rem; align-items: start;
             grid-template-columns: repeat(auto-fill, minmax(min(23rem, 100%), 1fr)) }
   img { width: 100% }
