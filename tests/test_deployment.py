@@ -19,7 +19,7 @@ from fl_debias.runs import reopen_to_prune
 from fl_debias.wire import unpack
 from tests.commands import Command
 from tests.deployment import SITES, Deployment
-from tests.grid import QUICK, finish, private_state, run, same, weights
+from tests.grid import QUICK, TRAINING_ONLY, finish, private_state, run, same, weights
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("nginx") or Path("/usr/sbin/nginx").exists()), reason="needs nginx"
@@ -138,9 +138,8 @@ def test_a_restarted_coordinator_resumes_and_then_prunes_on_the_same_sites(tmp_p
 
 @pytest.mark.slow
 def test_a_run_outlives_a_killed_site_and_a_cut_cable(tmp_path):
-    with Deployment("demo", *QUICK) as deployment:
-        settings = ("rounds=40", "bise.enabled=false", "timeout=20")
-        command, folder = deployment.run("run", *settings)
+    with Deployment("demo", *TRAINING_ONLY) as deployment:
+        command, folder = deployment.run("run", "rounds=40", "timeout=20")
         command.wait_for(lambda: folder.rounds_done() >= 2)
         deployment.services["1"].signal_all(signal.SIGKILL)
         deployment.serve("1")
@@ -168,7 +167,11 @@ def test_a_run_outlives_a_killed_site_and_a_cut_cable(tmp_path):
         if heard == 2:
             absent[round_] = absent.get(round_ - 1) or next(missed)
     twin = run(
-        tmp_path / "twin", *QUICK, *settings[:2], "quorum=0.5", intercept=missing(absent, folder)
+        tmp_path / "twin",
+        *TRAINING_ONLY,
+        "rounds=40",
+        "quorum=0.5",
+        intercept=missing(absent, folder),
     )
     assert_equals_simulation(deployment, folder, twin)
 
