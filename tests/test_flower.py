@@ -67,6 +67,7 @@ def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):
     killed.wait_for((folder.checkpoints / "search").exists)
     killed.process.kill()
     killed.finish(status=-signal.SIGKILL)
+    psutil.wait_procs(killed.descendants, timeout=30)  # the reaper acts once the launcher is gone
     assert killed.survivors() == []
     assert folder.summary()["status"] == "running"
     Command("resume", folder.path).finish()
