@@ -10,10 +10,10 @@ from pathlib import Path
 
 from product import run
 
+from fl_debias.commands.partition import write_partition
 from fl_debias.config.resolve import resolve
 from fl_debias.deployment.generate import deploy
 from fl_debias.launch.superlink import free_port
-from fl_debias.rehearsal import write_partition
 
 
 def main(scratch: Path, count: int) -> None:

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fl_debias.data.benchmarks.idx import read_mnist
+from fl_debias.data.benchmarks.mnist import CLOTHES, COLOURS
+from fl_debias.data.benchmarks.planting import plant
 from fl_debias.data.dataset import Split
-from fl_debias.data.idx import read_mnist
-from fl_debias.data.mnist import CLOTHES, COLOURS
-from fl_debias.data.planting import plant
 from fl_debias.data.settings import DataSettings
 
 KINDS = [0, 1, 4, 7, 8]

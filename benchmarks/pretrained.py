@@ -20,8 +20,8 @@ from bise_pruning.samples import Samples
 from fl_debias.data.agreement import agree
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.sources import single_shard
-from fl_debias.metrics import count_hits, group_accuracies
 from fl_debias.models.build import ModelSettings, build_model
+from fl_debias.scores.counts import count_hits, group_accuracies
 
 CPU = torch.device("cpu")
 RHO = 0.95

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from fl_debias.rundir import RunFolder
+from fl_debias.folders.run import RunFolder
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ import torch
 from plain_loop import round_times
 from product import Outcome, absolute, run
 
+from fl_debias.folders.run import RunFolder
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Resources
 from fl_debias.launch.simulation import start_superlink
 from fl_debias.launch.superlink import write_toml
 from fl_debias.preflight import survey
-from fl_debias.rundir import RunFolder
 
 TARGET = 0.85
 
@@ -29,7 +29,7 @@ def empty_exchange(product: Outcome, resources: Resources) -> float:
     out, weights = product.folder.path / "echo.json", product.folder.models / "global.safetensors"
     with ProcessTree(product.folder.log_file) as tree:
         start_superlink(tree)
-        values = {"nodes": resources.clients, "weights": weights, "out": out}
+        values = {"nodes": str(resources.clients), "weights": str(weights), "out": str(out)}
         command = ["flwr", "run", str(Path(__file__).parent / "echo"), "--stream"]
         command += ["--run-config", str(write_toml(tree.scratch / "run.toml", values))]
         tree.start([*command, "--federation-config", resources.federation_config()]).wait()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from clients.trainer import train_phase
+from clients.local.trainer import train_phase
 from fl_debias.algorithms.registry import client_plugins
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve

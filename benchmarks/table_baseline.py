@@ -10,8 +10,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from fl_debias.data.sources import pooled
+from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import survey
-from fl_debias.rundir import RunFolder
 
 
 def compare(folder: RunFolder) -> None:

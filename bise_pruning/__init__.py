@@ -1,7 +1,8 @@
 """BISE for any PyTorch classifier: find a smaller, less biased network inside a trained one."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from bise_pruning.lazy import lazy_names
 
 if TYPE_CHECKING:
     from bise_pruning.errors import BiseError
@@ -19,10 +20,4 @@ _HOMES = {
     "extract": "extraction",
     "load": "storage",
 }
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that importing the package does not load torch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(__name__, _HOMES)

@@ -17,9 +17,10 @@ from bise_pruning.errors import BiseError
 from bise_pruning.finetune import finetune as run_finetuning
 from bise_pruning.gates import GatedModel
 from bise_pruning.identify import predicted_biases, train_identifier
+from bise_pruning.local import LocalSource
 from bise_pruning.masks import Masks
 from bise_pruning.samples import Samples
-from bise_pruning.search import MaskSearch
+from bise_pruning.search import search
 from bise_pruning.settings import FinetuneSettings, SearchSettings
 from bise_pruning.structure import Plan
 from bise_pruning.surgery import remove
@@ -84,13 +85,15 @@ def extract(
 
         gated = GatedModel(model, structure)
         masks = Masks(structure.units, gated.feature_size, bias_sizes, settings).to(gated.device)
-        search = MaskSearch(gated, masks, train, weights)
-        mask = search.run(held_out[0] if held_out else None)
+        source = LocalSource(gated, masks, train, weights, *held_out)
+        for _ in search(source):
+            pass
+        mask = structure.mask(masks.chosen)
         result = pruned = remove(model, structure, mask, example)
         if finetune:
             result = copy.deepcopy(pruned).requires_grad_(True)
             tuning = FinetuneSettings() if finetune is True else finetune
-            run_finetuning(result, train, search.sample_weights, tuning)
+            run_finetuning(result, train, source.sample_weights, tuning)
 
     return Extraction(
         model=result,
@@ -100,7 +103,7 @@ def extract(
         plan=structure.plan(mask),
         parameters=(count_parameters(model), count_parameters(pruned)),
         macs=(count_macs(model, example), count_macs(pruned, example)),
-        samples_processed=search.samples_processed,
+        samples_processed=source.samples_processed,
     )
 
 

@@ -1,13 +1,32 @@
 """What the search learns: mask logits and bias probes, with their optimisers."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from bise_pruning.errors import BiseError
 from bise_pruning.settings import SearchSettings
+
+_SGD: dict[str, Any] = {
+    "momentum": 0.9,
+    "weight_decay": 1e-4,
+    "dampening": 0,
+    "nesterov": False,
+    "maximize": False,
+}
+# Short memories: gradients change fast as gates close and tau falls.
+_ADAM: dict[str, Any] = {
+    "beta1": 0.7,
+    "beta2": 0.95,
+    "eps": 1e-8,
+    "weight_decay": 0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class Masks(nn.Module):
@@ -29,6 +48,16 @@ class Masks(nn.Module):
         self.register_buffer("momentum", torch.zeros(units))
         self.register_buffer("variance", torch.zeros(units))
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+        self.best: tuple[float, Tensor] | None = None  # a validation score, and its logits
+
+    @property
+    def chosen(self) -> Tensor:
+        """The logits that did best on validation data, or else the last."""
+        return self.best[1] if self.best else self.logits.detach()
+
+    def keep_if_best(self, score: float) -> None:
+        if self.best is None or score >= self.best[0]:
+            self.best = score, self.logits.detach().clone()
 
     @torch.no_grad()
     def step(self, total_steps: int) -> None:
@@ -36,18 +65,13 @@ class Masks(nn.Module):
         gradient = self.logits.grad
         if gradient is None or not gradient.isfinite().all():
             raise BiseError("The mask search diverged: its gradient is not finite.")
-        self.steps += 1
+        logits, gradients = [self.logits.data], [gradient]
         if self.settings.optimizer == "sgd":
-            self.momentum.mul_(0.9).add_(gradient + 1e-4 * self.logits)
-            self.logits.sub_((self.settings.lr or 0.01) * self.momentum)
+            sgd(logits, gradients, [self.momentum], lr=self.settings.lr or 0.01, **_SGD)
         else:
-            # Short memories: gradients change fast as gates close and tau falls.
-            first, second, steps = 0.7, 0.95, int(self.steps)
-            self.momentum.lerp_(gradient, 1 - first)
-            self.variance.lerp_(gradient.square(), 1 - second)
-            scale = self.variance.sqrt() / math.sqrt(1 - second**steps) + 1e-8
-            lr = self.settings.lr or 20 / total_steps
-            self.logits.sub_(lr * self.momentum / (1 - first**steps) / scale)
+            moments: Any = [self.momentum], [self.variance], [], [self.steps.float().cpu()]
+            adam(logits, gradients, *moments, lr=self.settings.lr or 20 / total_steps, **_ADAM)
+        self.steps += 1
         self.logits.grad = None
         self.step_probes()
 

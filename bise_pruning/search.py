@@ -1,124 +1,50 @@
-"""The mask search on one holder's data. Central and federated BISE share every line of it."""
+"""The schedule of the mask search. Its gradients come from a data set, or from a federation."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Protocol
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
-from bise_pruning.gates import GatedModel, straight_through
 from bise_pruning.masks import Masks
-from bise_pruning.objective import mutual_information, weighted_cross_entropy
-from bise_pruning.samples import Samples, draw
-from bise_pruning.weights import GroupWeights
-
-# With the sampled schedule, the probes first train on this many draws, in small batches.
-PROBE_SAMPLES, PROBE_BATCH = 1024, 100
+from bise_pruning.structure import Structure
 
 
-class MaskSearch:
-    def __init__(
-        self, gated: GatedModel, masks: Masks, samples: Samples, weights: GroupWeights
-    ) -> None:
-        self.gated, self.masks, self.samples, self.weights = gated, masks, samples, weights
-        self.settings = masks.settings
-        self.sample_weights = weights.of(samples.labels, samples.biases)
-        self.samples_processed = 0
+class Source(Protocol):
+    """Whoever holds the data. A round is a step or an epoch, as the schedule has it."""
 
-    def backward(self, indices: Tensor, loss_weights: Tensor, tau: float) -> float:
-        """The mask step's loss on one batch; leaves gradients on the logits and the probes."""
-        device, logits = self.gated.device, self.masks.logits
-        labels, biases = self.samples.labels[indices], self.samples.biases[indices]
-        conflicting = self.weights.conflicting(labels, biases).to(device)
-        labels, biases = labels.to(device), biases.to(device)
-        if self.settings.gates == "random":
-            chances = torch.sigmoid(logits.detach() / tau)
-            open_ = torch.rand(len(indices), len(logits), device=device) < chances
-        else:
-            open_ = self.mask()
+    masks: Masks
+    structure: Structure
 
-        inputs = self.samples.inputs(indices, device)
-        output, features = self.gated(inputs, straight_through(open_, logits, tau))
-        loss = weighted_cross_entropy(output, labels, loss_weights.to(device))
-        features = features.float()
-        if self.settings.gamma > 0:
-            for probe, bias, rows in zip(self.masks.probes, biases.T, conflicting.T, strict=True):
-                information = mutual_information(probe(features[rows]), bias[rows])
-                loss = loss + self.settings.gamma * information
-            self._probe_loss(features.detach(), biases).backward()
-        loss.backward(inputs=[logits])
-        self.samples_processed += len(indices)
-        return loss.item()
+    def train_probes(self, round_: int) -> None:
+        """Train the probes while the masks stand still."""
 
-    def backward_sampled(self, batch_size: int, tau: float) -> float:
-        """Drawing by weight gives the weighted loss's expected gradient, with less noise."""
-        return self.backward(draw(self.sample_weights, batch_size), torch.ones(()), tau)
+    def gradient(self, round_: int) -> float:
+        """Leave one batch's gradients on the masks and probes, and return its loss."""
 
-    def epoch(self, tau: float) -> float:
-        """One weighted pass over the data; returns its mean loss."""
-        batches = torch.randperm(len(self.samples)).split(self.settings.batch_size)
-        total = 0.0
-        for indices in batches:
-            total += self.backward(indices, self.sample_weights[indices], tau)
-            self.masks.step(total_steps=len(batches) * self.settings.epochs)
-        return total / len(batches)
+    def epoch(self, round_: int) -> float:
+        """Step the masks and probes through all the data, and return the mean loss."""
 
-    def train_probes(self) -> None:
-        """The masks stand still meanwhile, so each sample's features are computed once."""
-        samples, batch_size = self.samples, self.settings.batch_size
-        if self.settings.schedule == "sampled":
-            samples = samples.subset(draw(self.sample_weights, PROBE_SAMPLES))
-            batch_size = min(PROBE_BATCH, batch_size)
-        _, features = self._infer(samples)
-        biases = samples.biases.to(features.device)
-        for _ in range(self.settings.probe_epochs):
-            for indices in torch.randperm(len(samples)).split(batch_size):
-                self._probe_loss(features[indices], biases[indices]).backward()
-                self.masks.step_probes()
-        self.samples_processed += len(samples)
+    def validate(self, round_: int) -> float:
+        """The current masks' group-weighted accuracy on validation data."""
 
-    def weighted_hits(self, validation: Samples) -> tuple[float, float]:
-        """The weight of the samples that the current masks get right, and that of all."""
-        if len(validation) == 0:
-            return 0.0, 0.0
-        correct = self._infer(validation)[0].argmax(dim=1).cpu() == validation.labels
-        weights = self.weights.of(validation.labels, validation.biases)
-        return float(weights[correct].sum()), float(weights.sum())
 
-    def mask(self) -> Tensor:
-        return self.gated.structure.mask(self.masks.logits.detach())
+def search_round(source: Source, round_: int) -> dict[str, float]:
+    """Advance the source's masks by one round, and return its metrics."""
+    masks, settings = source.masks, source.masks.settings
+    if settings.trains_probes(round_):
+        source.train_probes(round_)
+    if settings.schedule == "epochs":
+        loss = source.epoch(round_)
+    else:
+        loss = source.gradient(round_)
+        masks.step(settings.steps)
+    kept = float(source.structure.mask(masks.logits.detach()).float().mean())
+    metrics = {"loss": loss, "tau": settings.tau(round_), "kept": kept}
+    if settings.validates(round_):
+        metrics["validation_accuracy"] = score = source.validate(round_)
+        masks.keep_if_best(score)
+    return metrics
 
-    def run(
-        self,
-        validation: Samples | None = None,
-        on_round: Callable[[int, float, Tensor], None] | None = None,
-    ) -> Tensor:
-        """The whole search in one place. `on_round` is told the round, its loss and its mask."""
-        settings, best_hits, best_mask = self.settings, -math.inf, None
-        for round_ in range(1, settings.rounds + 1):
-            if settings.trains_probes(round_):
-                self.train_probes()
-            if settings.schedule == "epochs":
-                loss = self.epoch(settings.tau(round_))
-            else:
-                loss = self.backward_sampled(settings.batch_size, settings.tau(round_))
-                self.masks.step(settings.steps)
-            if validation is not None and settings.validates(round_):
-                hits, _ = self.weighted_hits(validation)
-                if hits >= best_hits:
-                    best_hits, best_mask = hits, self.mask()
-            if on_round:
-                on_round(round_, loss, self.mask())
-        return self.mask() if best_mask is None else best_mask
 
-    def _probe_loss(self, features: Tensor, biases: Tensor) -> Tensor:
-        pairs = zip(self.masks.probes, biases.T, strict=True)
-        return torch.stack([functional.cross_entropy(p(features), b) for p, b in pairs]).sum()
-
-    @torch.no_grad()
-    def _infer(self, samples: Samples) -> tuple[Tensor, Tensor]:
-        mask = self.mask()
-        batches = samples.batches(self.gated.device, self.settings.batch_size)
-        outputs, features = zip(*(self.gated(inputs, mask) for inputs in batches), strict=True)
-        return torch.cat(outputs), torch.cat(features).float()
+def search(source: Source) -> Iterator[tuple[int, dict[str, float]]]:
+    """Each round's number and metrics. Afterwards `source.masks.chosen` holds the result."""
+    for round_ in range(1, source.masks.settings.rounds + 1):
+        yield round_, search_round(source, round_)

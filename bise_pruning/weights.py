@@ -55,9 +55,15 @@ class GroupWeights:
 
     @classmethod
     def from_counts(cls, counts: Tensor, weighting: Weighting = "group") -> "GroupWeights":
+        """For BISE, which needs samples that go against the shortcut."""
+        weights = cls.of_any(counts, weighting)
+        for bias, cells in enumerate(weights.conflicts):
+            _require_usable(against_labels(counts, bias), cells, bias, len(weights.conflicts))
+        return weights
+
+    @classmethod
+    def of_any(cls, counts: Tensor, weighting: Weighting = "group") -> "GroupWeights":
         conflicts = [conflicting_cells(counts, bias) for bias in range(counts.dim() - 1)]
-        for bias, cells in enumerate(conflicts):
-            _require_usable(against_labels(counts, bias), cells, bias, len(conflicts))
         if weighting == "group":
             table = _group_weights(counts.double())
         elif weighting == "aligned":

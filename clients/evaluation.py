@@ -6,16 +6,16 @@ from torch import Tensor
 from bise_pruning.samples import Samples
 from bise_pruning.surgery import cut, remaining
 from bise_pruning.weights import GroupWeights, count_groups
-from clients.learner import Learner
+from clients.local.learner import Learner
 from clients.masks import debiasing_data
-from clients.node import Client
-from fl_debias import seeds
+from clients.node.client import Client
 from fl_debias.algorithms.calibration import calibrate
-from fl_debias.metrics import count_hits
+from fl_debias.base import seeds
+from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import Tensors, prefixed, section, snapshot
-from fl_debias.wire import Packet
+from fl_debias.protocol.wire import Packet
+from fl_debias.scores.counts import count_hits
 
 
 def score_round(learner: Learner, round_: int) -> Tensors:

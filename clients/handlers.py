@@ -9,14 +9,14 @@ from flwr.app import Context, Error, Message
 
 from bise_pruning.errors import BiseError
 from clients import evaluation, masks, training
-from clients.memory import advice, is_out_of_memory
-from clients.node import Client
-from clients.simulated import simulated_clients
-from clients.site import Site
-from fl_debias.data.images import UnreadableImage
-from fl_debias.deployment.folders import NodeConfig
-from fl_debias.errors import RunError, UserError
-from fl_debias.wire import BAD_DATA, Packer, Packet, unpack
+from clients.node.client import Client
+from clients.node.memory import advice, is_out_of_memory
+from clients.node.simulated import simulated_clients
+from clients.node.site import Site
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.data.inputs.images import UnreadableImage
+from fl_debias.folders.deployment import NodeConfig
+from fl_debias.protocol.wire import BAD_DATA, Packer, Packet, unpack
 
 Handler = Callable[[Client, Packet], Packet]
 HANDLERS: dict[str, Handler] = {

@@ -6,19 +6,19 @@ from pathlib import Path
 from bise_pruning.finetune import finetune
 from bise_pruning.gates import GatedModel
 from bise_pruning.identify import predicted_biases
+from bise_pruning.local import LocalSource
 from bise_pruning.masks import Masks
-from bise_pruning.search import MaskSearch
 from bise_pruning.structure import Structure
 from bise_pruning.surgery import cut
 from bise_pruning.weights import GroupWeights, count_groups
-from clients.node import Client, Run
-from fl_debias import seeds, storage
-from fl_debias.data.augment import augmented
+from clients.node.client import Client, Run
+from fl_debias.base import seeds, storage
+from fl_debias.base.errors import RunError
+from fl_debias.base.tensors import snapshot
 from fl_debias.data.dataset import ClientData
-from fl_debias.debiasing import prepare_retraining
-from fl_debias.errors import RunError
-from fl_debias.tensors import snapshot
-from fl_debias.wire import Packet
+from fl_debias.data.inputs.augment import augmented
+from fl_debias.debiasing.settings import prepare_retraining
+from fl_debias.protocol.wire import Packet
 
 _INFERRED_BIAS = "inferred-bias.safetensors"
 
@@ -52,22 +52,26 @@ def search(client: Client, request: Packet) -> Packet:
     masks = Masks(gated.structure.units, gated.feature_size, counts.shape[1:], settings)
     masks.load_state_dict(request.sections["masks"], strict=False)
     weights = GroupWeights.from_counts(counts, settings.weighting)
-    local = MaskSearch(
-        gated, masks.to(gated.device), augmented(data.train, settings.augment), weights
+    local = LocalSource(
+        gated,
+        masks.to(gated.device),
+        augmented(data.train, settings.augment),
+        weights,
+        data.validation,
     )
 
     task, round_ = fields["task"], fields["round"]
     with seeds.seeded(client.config.seed, client.name, round_, task):
         if task == "validate":
-            hits, total = local.weighted_hits(data.validation)
+            hits, total = local.weighted_hits()
             return Packet({"hits": hits, "total": total})
         if task == "probes":
-            local.train_probes()
+            local.train_probes(round_)
             return Packet(sections={"masks": snapshot(masks)})
         if task == "epoch":
-            loss = local.epoch(settings.tau(round_))
+            loss = local.epoch(round_)
             return Packet({"loss": loss}, {"masks": snapshot(masks)})
-        loss = local.backward_sampled(fields["batch_size"], settings.tau(round_))
+        loss = local.gradient(round_, fields["batch_size"])
     gradients = {name: p.grad for name, p in masks.named_parameters() if p.grad is not None}
     return Packet({"loss": loss}, {"masks": gradients})
 

@@ -3,10 +3,10 @@
 import time
 
 from clients.evaluation import score_round
-from clients.learner import Learner
-from clients.node import Client
+from clients.local.learner import Learner
+from clients.node.client import Client
 from fl_debias.preflight import group_counts
-from fl_debias.wire import Packet
+from fl_debias.protocol.wire import Packet
 
 
 def describe(client: Client, request: Packet) -> Packet:

@@ -1,14 +1,15 @@
 """Federated learning that removes client bias (DBE) and shortcuts (BISE), on Flower."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from bise_pruning.lazy import lazy_names
 
 if TYPE_CHECKING:
     from fl_debias.algorithms.base import Algorithm, Phase, Plugin, ServerPlugin, Step, Update
-    from fl_debias.errors import RunError, UserError
-    from fl_debias.predictor import Predictor
-    from fl_debias.settings import Settings
-    from fl_debias.trained import load_model, personalize
+    from fl_debias.base.errors import RunError, UserError
+    from fl_debias.base.settings import Settings
+    from fl_debias.inference.predictor import Predictor
+    from fl_debias.inference.trained import load_model, personalize
 
 __all__ = [
     "Algorithm",
@@ -25,11 +26,11 @@ __all__ = [
     "personalize",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that importing the package does not load torch."""
-    if name in __all__:
-        for home in ("errors", "settings", "algorithms.base", "trained", "predictor"):
-            if hasattr(module := import_module(f"{__name__}.{home}"), name):
-                return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+_HOMES = dict.fromkeys(__all__, "algorithms.base") | {
+    "Predictor": "inference.predictor",
+    "RunError": "base.errors",
+    "UserError": "base.errors",
+    "load_model": "inference.trained",
+    "personalize": "inference.trained",
+}
+__getattr__ = lazy_names(__name__, _HOMES)

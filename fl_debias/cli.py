@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fl_debias.console import plain_console, print_table
-from fl_debias.errors import RunError, UserError
+from fl_debias.base.console import plain_console, print_table
+from fl_debias.base.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from fl_debias.config.model import Config
@@ -37,9 +37,9 @@ Out = Annotated[Path | None, typer.Option(help="By default, a new folder under r
 @app.command()
 def run(words: Experiment = None, out: Out = None) -> None:
     """Train, debias, evaluate and report."""
-    from fl_debias import runs
+    from fl_debias.commands import runs
+    from fl_debias.folders.run import RunFolder
     from fl_debias.report.terminal import print_summary
-    from fl_debias.rundir import RunFolder
 
     config = _config(words)
     out = out or RunFolder.new_path(config.preset or config.data.name)
@@ -49,10 +49,10 @@ def run(words: Experiment = None, out: Out = None) -> None:
 @app.command()
 def resume(path: Folder, words: Overrides = None) -> None:
     """Continue a stopped run, or extend a finished one with rounds=N."""
-    from fl_debias import runs
+    from fl_debias.commands import runs
     from fl_debias.config.layers import read_overrides
+    from fl_debias.folders.run import RunFolder
     from fl_debias.report.terminal import print_summary
-    from fl_debias.rundir import RunFolder
 
     runs.resume(folder := RunFolder.open(path), read_overrides(words or []), console)
     print_summary(console, folder)
@@ -61,10 +61,10 @@ def resume(path: Folder, words: Overrides = None) -> None:
 @app.command()
 def prune(path: Folder, words: Overrides = None) -> None:
     """Run BISE on a finished run's global model. Earlier results are kept."""
-    from fl_debias import runs
+    from fl_debias.commands import runs
     from fl_debias.config.layers import read_overrides
+    from fl_debias.folders.run import RunFolder
     from fl_debias.report.terminal import print_summary
-    from fl_debias.rundir import RunFolder
 
     runs.prune(folder := RunFolder.open(path), read_overrides(words or []), console)
     print_summary(console, folder)
@@ -95,9 +95,9 @@ def compare(
     out: Out = None,
 ) -> None:
     """Run a grid of settings times seeds. Repeat the command with the same --out to resume."""
-    from fl_debias.compare import plan, run_grid
-    from fl_debias.report.rebuild import compare_runs
-    from fl_debias.rundir import RunFolder
+    from fl_debias.commands.compare import plan, run_grid
+    from fl_debias.commands.report import compare_runs
+    from fl_debias.folders.run import RunFolder
 
     cells = plan(*_split(words), case or [], seeds)
     out = out or RunFolder.new_path("compare")
@@ -115,7 +115,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="Where to write the comparison.")] = None,
 ) -> None:
     """Rebuild the reports of finished runs, and compare them."""
-    from fl_debias.report.rebuild import rebuild
+    from fl_debias.commands.report import rebuild
 
     rebuild(paths, out, console)
 
@@ -133,8 +133,8 @@ def predict(
     ] = None,
 ) -> None:
     """Write each row's predicted label and probabilities as CSV."""
-    from fl_debias.predictor import Predictor
-    from fl_debias.storage import write_bytes
+    from fl_debias.base.storage import write_bytes
+    from fl_debias.inference.predictor import Predictor
 
     if out and out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
@@ -158,8 +158,8 @@ def export(
     ] = None,
 ) -> None:
     """Write a model for torch.export or ONNX Runtime, and check its outputs."""
-    from fl_debias.export import export as write
-    from fl_debias.rundir import RunFolder
+    from fl_debias.folders.run import RunFolder
+    from fl_debias.inference.export import export as write
 
     written, error = write(RunFolder.open(path), out, format_, stage, client)
     console.print(f"Wrote {written}; its logits are within {error:.0e} of the model's.")
@@ -171,7 +171,7 @@ def partition(
     out: Annotated[Path, typer.Option(help="A new folder.")] = Path("partition"),
 ) -> None:
     """Write a simulation's clients out as one data folder for each site."""
-    from fl_debias.rehearsal import write_partition
+    from fl_debias.commands.partition import write_partition
 
     folders = write_partition(_config(words), out)
     rows = [[name, str(folder)] for name, folder in folders.items()]
@@ -210,8 +210,8 @@ def deploy(
 @app.command()
 def keygen(path: Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]) -> None:
     """Make a site's own key, so that only the public half leaves the site."""
-    from fl_debias.deployment.folders import SiteFolder
     from fl_debias.deployment.generate import make_site_key
+    from fl_debias.folders.deployment import SiteFolder
 
     make_site_key(site := SiteFolder(path))
     console.print(f"Hand {site.public_key} to the coordinator. {site.key} stays here.")
@@ -222,9 +222,10 @@ def serve(
     path: Annotated[Path, typer.Argument(metavar="DIR", help="A folder from `deploy`.")],
 ) -> None:
     """Run a coordinator or a site, and restart it whenever it stops."""
+    from fl_debias.commands.apps import EXECUTOR
     from fl_debias.deployment.serve import serve as keep_running
 
-    keep_running(path, console)
+    keep_running(path, EXECUTOR, console)
 
 
 @app.command()

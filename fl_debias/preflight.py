@@ -14,20 +14,20 @@ from bise_pruning.analysis import find_structure
 from bise_pruning.errors import BiseError
 from bise_pruning.samples import Samples
 from bise_pruning.weights import GroupWeights, count_groups
-from fl_debias import storage
+from fl_debias.base import storage
+from fl_debias.base.console import spreadsheet_text
+from fl_debias.base.errors import UserError
+from fl_debias.base.imports import import_extra
+from fl_debias.base.settings import did_you_mean
 from fl_debias.config.model import Config
-from fl_debias.console import spreadsheet_text
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import ClientData, Schema, Shard, natural_order
 from fl_debias.data.settings import LISTED
 from fl_debias.data.sources import pooled, simulate, single_shard
-from fl_debias.deployment.folders import CoordinatorFolder
-from fl_debias.errors import UserError
-from fl_debias.imports import import_extra
+from fl_debias.folders.deployment import CoordinatorFolder
+from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.models.split import SplitModel
-from fl_debias.rundir import RunFolder
-from fl_debias.settings import did_you_mean
 
 
 @dataclass(frozen=True)

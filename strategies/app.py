@@ -8,12 +8,12 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fl_debias.base.errors import RunError, UserError
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
-from fl_debias.errors import RunError, UserError
+from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import survey, with_sites
 from fl_debias.report.terminal import summary_text
-from fl_debias.rundir import RunFolder
 from strategies.nodes import wait_for_nodes
 from strategies.pipeline import run_experiment
 

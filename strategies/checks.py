@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from fl_debias.tensors import Tensors
-from fl_debias.wire import Packet
+from fl_debias.base.tensors import Tensors
+from fl_debias.protocol.wire import Packet
 
 
 class BadReply(Exception):

@@ -10,18 +10,19 @@ from torch import Tensor
 from bise_pruning.finetune import finetune
 from bise_pruning.gates import GatedModel
 from bise_pruning.identify import predicted_biases
+from bise_pruning.local import LocalSource
 from bise_pruning.masks import Masks
-from bise_pruning.search import MaskSearch
+from bise_pruning.search import search
 from bise_pruning.structure import Plan, Structure
 from bise_pruning.weights import GroupWeights, count_groups
-from fl_debias import seeds
-from fl_debias.data.augment import augmented
-from fl_debias.debiasing import prepare_retraining
+from fl_debias.base import seeds
+from fl_debias.base.tensors import Tensors, snapshot
+from fl_debias.data.inputs.augment import augmented
+from fl_debias.debiasing.settings import prepare_retraining
+from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
 from fl_debias.models.split import SplitModel
 from fl_debias.preflight import operator_data
-from fl_debias.tensors import Tensors, snapshot
-from fl_debias.wire import Packet
-from strategies.checkpoints import Checkpoint, Checkpoints
+from fl_debias.protocol.wire import Packet
 from strategies.groups import Groups
 from strategies.masks import MaskStrategy
 from strategies.retraining import Identifier, Retraining
@@ -75,21 +76,17 @@ class CentralDebiaser:
         self.weights = GroupWeights.from_counts(counts, self.settings.weighting)
 
     def search(self, model: SplitModel, structure: Structure) -> Tensor:
-        def record(round_: int, loss: float, mask: Tensor) -> None:
-            values = {
-                "loss": loss,
-                "tau": self.settings.tau(round_),
-                "kept": float(mask.float().mean()),
-            }
-            self.session.metrics.record("search", round_, values)
-            self.session.show_progress("search", round_, self.settings.rounds)
-
         def work() -> Tensors:
             gated = GatedModel(copy.deepcopy(model).placed(self.device), structure)
             masks = Masks(structure.units, gated.feature_size, self.shape[1:], self.settings)
             train = augmented(self.data.train, self.settings.augment)
-            search = MaskSearch(gated, masks.to(self.device), train, self.weights)
-            mask = search.run(self.data.validation, record)
+            source = LocalSource(
+                gated, masks.to(self.device), train, self.weights, self.data.validation
+            )
+            for round_, metrics in search(source):
+                self.session.metrics.record("search", round_, metrics)
+                self.session.show_progress("search", round_, self.settings.rounds)
+            mask = structure.mask(masks.chosen)
             self.session.metrics.write()
             return {"mask": mask.cpu()}
 

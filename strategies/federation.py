@@ -10,11 +10,11 @@ from dataclasses import asdict
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema
-from fl_debias.errors import RunError, UserError
-from fl_debias.rundir import RunFolder
-from fl_debias.storage import Json
-from fl_debias.wire import BAD_DATA, Packer, Packet, unpack
+from fl_debias.folders.run import RunFolder
+from fl_debias.protocol.wire import BAD_DATA, Packer, Packet, unpack
 from strategies.checks import BadReply, require_description
 from strategies.nodes import connected_sites
 from strategies.transport import Courier, Pace

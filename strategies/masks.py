@@ -14,10 +14,10 @@ from torch import Tensor
 
 from bise_pruning.masks import Masks
 from bise_pruning.structure import Structure
+from fl_debias.base.storage import Json
+from fl_debias.base.tensors import Tensors, WeightedMean, snapshot
 from fl_debias.models.split import SplitModel
-from fl_debias.storage import Json
-from fl_debias.tensors import Tensors, WeightedMean, snapshot
-from fl_debias.wire import Packet
+from fl_debias.protocol.wire import Packet
 from strategies.checks import require_numbers, require_tensors, shapes_of
 from strategies.federation import Replies
 from strategies.groups import Groups

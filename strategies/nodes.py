@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fl_debias.errors import RunError, UserError
-from fl_debias.storage import file_name
-from fl_debias.wire import unpack
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.base.storage import file_name
+from fl_debias.protocol.wire import unpack
 from strategies.transport import Pace, exchange
 
 START_UP_SECONDS = 300

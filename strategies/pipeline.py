@@ -10,15 +10,15 @@ from bise_pruning.baselines import magnitude_mask, random_mask
 from bise_pruning.errors import BiseError
 from bise_pruning.structure import Plan
 from bise_pruning.surgery import remove
-from fl_debias import seeds
-from fl_debias.analysis.features import analyse_features
-from fl_debias.errors import RunError
+from fl_debias.base import seeds
+from fl_debias.base.errors import RunError
+from fl_debias.base.tensors import section
+from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import example_inputs
 from fl_debias.models.split import SplitModel
+from fl_debias.report.features import analyse_features
 from fl_debias.report.run import write_report
-from fl_debias.rundir import RunFolder
-from fl_debias.summary import record_last_round, write_summary
-from fl_debias.tensors import section
+from fl_debias.report.summary import record_last_round, write_summary
 from strategies.debiasers import CentralDebiaser, Debiaser, FederatedDebiaser, count_clients_groups
 from strategies.federation import Federation
 from strategies.groups import Groups

@@ -1,10 +1,10 @@
 """Plain averaging of local training: fine-tuning, baselines that retrain, and the identifier."""
 
 from bise_pruning.structure import Plan
-from fl_debias.debiasing import prepare_retraining
+from fl_debias.base.tensors import WeightedMean, snapshot
+from fl_debias.debiasing.settings import prepare_retraining
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import WeightedMean, snapshot
-from fl_debias.wire import Packet
+from fl_debias.protocol.wire import Packet
 from strategies.checks import require_numbers, require_tensors
 from strategies.federation import Replies
 from strategies.groups import Groups

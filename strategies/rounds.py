@@ -9,11 +9,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fl_debias import seeds
-from fl_debias.storage import Json
-from fl_debias.tensors import Tensors
-from fl_debias.wire import Packet, to_record, to_tensors
-from strategies.checkpoints import Checkpoint, Checkpoints
+from fl_debias.base import seeds
+from fl_debias.base.storage import Json
+from fl_debias.base.tensors import Tensors
+from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
+from fl_debias.protocol.wire import Packet, to_record, to_tensors
 from strategies.federation import Replies
 from strategies.session import Session
 

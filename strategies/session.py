@@ -7,15 +7,15 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from fl_debias import storage
+from fl_debias.base import storage
+from fl_debias.base.errors import UserError
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import natural_order
-from fl_debias.errors import UserError
-from fl_debias.metrics_log import MetricsLog
+from fl_debias.folders.metrics_log import MetricsLog
 from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
 from fl_debias.preflight import require_runnable
-from fl_debias.wire import Packet
+from fl_debias.protocol.wire import Packet
 from strategies.checks import BadReply, require_tensors
 from strategies.federation import Federation
 from strategies.nodes import wait_for_sites

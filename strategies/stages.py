@@ -4,13 +4,13 @@ import torch
 
 from bise_pruning.cost import count_macs, count_parameters
 from bise_pruning.structure import Plan
-from fl_debias.metrics import add_up
+from fl_debias.base.tensors import snapshot
+from fl_debias.debiasing.stages import stored_stages
 from fl_debias.models.build import example_inputs
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
-from fl_debias.rundir import STAGES
-from fl_debias.tensors import snapshot
-from fl_debias.wire import Packet
+from fl_debias.protocol.wire import Packet
+from fl_debias.scores.counts import add_up
 from strategies.checks import require_scores
 from strategies.groups import Groups
 from strategies.session import Session
@@ -23,7 +23,11 @@ class Evaluator:
 
     def is_done(self, name: str) -> bool:
         folder = self.session.folder
-        return not folder.unscored(name) if name in STAGES else folder.result(name) is not None
+        return (
+            not folder.unscored(name)
+            if name in stored_stages()
+            else folder.result(name) is not None
+        )
 
     def evaluate(self, name: str, model: SplitModel, plan: Plan) -> None:
         """`name` is a stage, or a baseline, which is neither stored nor personalised.
@@ -32,7 +36,7 @@ class Evaluator:
         """
         if self.is_done(name):
             return
-        session, weights, is_stage = self.session, snapshot(model.eval()), name in STAGES
+        session, weights, is_stage = self.session, snapshot(model.eval()), name in stored_stages()
         if is_stage:
             SavedModel(session.config.model, session.schema, weights, plan).save(
                 session.folder.models / name

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from fl_debias import seeds
 from fl_debias.algorithms.base import Update
 from fl_debias.algorithms.registry import server_plugins
-from fl_debias.metrics import accuracy, add_up, group_accuracies
+from fl_debias.base import seeds
+from fl_debias.base.tensors import Tensors, WeightedMean, prefixed, section, snapshot
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import Tensors, WeightedMean, prefixed, section, snapshot
-from fl_debias.wire import Packet
+from fl_debias.protocol.wire import Packet
+from fl_debias.scores.counts import accuracy, add_up, group_accuracies
 from strategies.checks import require_numbers, require_scores, require_tensors, shapes_of
 from strategies.federation import Replies
 from strategies.rounds import RoundStrategy

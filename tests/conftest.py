@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 from sklearn.datasets import load_digits
 
-from tests.grid import QUICK, run
+from tests.support.runs import QUICK, run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

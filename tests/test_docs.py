@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from fl_debias import load_model
+from fl_debias.base.errors import UserError
 from fl_debias.config.reference import reference
-from fl_debias.errors import UserError
-from tests.grid import QUICK, prepare, run, same, weights
+from tests.support.runs import QUICK, prepare, run, same, weights
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from bise_pruning.samples import Samples
+from fl_debias.base.settings import Settings
+from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel
-from fl_debias.settings import Settings
-from fl_debias.tensors import Tensors
 
 __all__ = ["Algorithm", "Phase", "Plugin", "ServerPlugin", "Settings", "Step", "Update", "frozen"]
 

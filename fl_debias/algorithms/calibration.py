@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bise_pruning.samples import Samples, draw
+from fl_debias.base.settings import Settings
 from fl_debias.models.split import SplitModel
-from fl_debias.settings import Settings
 
 
 class CalibrationSettings(Settings):

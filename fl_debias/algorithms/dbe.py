@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from bise_pruning.samples import Samples
 from fl_debias.algorithms.base import Plugin, ServerPlugin, Settings, Step, Update
+from fl_debias.base.tensors import Tensors, WeightedMean
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import Tensors, WeightedMean
 
 
 class DbeSettings(Settings):

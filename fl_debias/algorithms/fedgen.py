@@ -15,8 +15,8 @@ from fl_debias.algorithms.base import (
     Update,
     frozen,
 )
+from fl_debias.base.tensors import Tensors, WeightedMean, prefixed, section, snapshot
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import Tensors, WeightedMean, prefixed, section, snapshot
 
 NOISE, HIDDEN = 32, 256
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fl_debias.algorithms.base import Algorithm, Plugin, Settings, Step
+from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import Tensors
 
 
 class FedProxSettings(Settings):

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from bise_pruning.samples import Samples
 from fl_debias.algorithms.base import Algorithm, Plugin, Settings, Step, frozen
+from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import Tensors
 
 
 class MoonSettings(Settings):

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from fl_debias.data.augment import Augmentation
-from fl_debias.settings import Listed, Settings
+from fl_debias.base.settings import Listed, Settings
+from fl_debias.data.inputs.augment import Augmentation
 
 
 class TrainSettings(Settings):

@@ -11,10 +11,10 @@ from fl_debias.algorithms.fedprox import FedProx
 from fl_debias.algorithms.fedrep import FedRep
 from fl_debias.algorithms.local import Local
 from fl_debias.algorithms.moon import Moon
-from fl_debias.errors import UserError
-from fl_debias.imports import import_attribute
+from fl_debias.base.errors import UserError
+from fl_debias.base.imports import import_attribute
+from fl_debias.base.settings import one_of
 from fl_debias.models.split import SplitModel
-from fl_debias.settings import one_of
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedavg": Algorithm,

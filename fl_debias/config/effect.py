@@ -3,27 +3,9 @@
 from collections.abc import Iterator
 
 from fl_debias.config.model import Config
-from fl_debias.data.settings import LISTED, OWN
+from fl_debias.data.effect import data_rules
+from fl_debias.debiasing.stages import debiasing_stages
 from fl_debias.models.build import PRETRAINABLE, SCALABLE
-
-_RETRAINING_BASELINES = {"last-layer", "finetune-only", "reweighted"}
-_DATA_SETTINGS = {
-    "rho": ("digits", "biased-mnist", "multicolor-mnist", "corrupted-cifar10"),
-    "second_rho": ("multicolor-mnist",),
-    "severity": ("corrupted-cifar10",),
-    "frost": ("corrupted-cifar10",),
-    "label": ("celeba", *LISTED),
-    "bias": ("celeba", *LISTED),
-    "classes": OWN,
-    "client": LISTED,
-    "split": LISTED,
-    "image": ("image-list",),
-    "text": ("text",),
-    **dict.fromkeys(("bias_as_feature", "ignore", "categorical", "numeric", "decimal"), ("table",)),
-    "image_size": ("celeba", "image-list", "image-folders"),
-    "tokenizer": ("civilcomments", "text"),
-    "max_tokens": ("civilcomments", "text"),
-}
 
 
 def why_unused(config: Config, key: str) -> str | None:
@@ -51,23 +33,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield deployed and config.analysis, "analysis", "features never leave a real site"
     yield config.device == "cpu", "gpu_share", "device is cpu"
     yield bool(config.workers and config.gpu_share), "gpu_share", "workers divide the GPUs evenly"
-    for key, names in _DATA_SETTINGS.items():
-        yield data.name not in names, f"data.{key}", f"data.name is {data.name}"
-    yield data.name == "digits", "data.path", "the digits are built in"
-    yield data.name == "arrays", "data.pixels", "arrays are standardised"
-    yield data.client is not None, "partition. data.share", "data.client gives the partition"
-    yield (
-        data.name in ("civilcomments", "text", "table"),
-        "data.pixels train.augment bise.augment bise.finetune.augment",
-        "the data holds no images",
-    )
-    yield data.tokenizer is None, "data.max_tokens", "texts are bags of words"
-
-    kind = f"partition.kind is {partition.kind}"
-    yield partition.kind != "dirichlet", "partition.alpha", kind
-    yield partition.kind != "pathological", "partition.classes", kind
-    yield partition.kind != "file", "partition.file", kind
-    yield partition.kind == "file", "partition.min_size data.share", "a file gives the partition"
+    yield from data_rules(data, partition)
 
     model = f"model.name is {config.model.name}"
     yield config.model.name not in SCALABLE, "model.width", model
@@ -102,6 +68,6 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield bise.where == "federated", "bise.data_path", "bise.where is federated"
     yield bise.where == "central", "bise.finetune.rounds", "bise.where is central"
     yield not config.infers_bias, "bise.identifier_rounds", "the data has bias labels"
-    yield "reweighted" not in bise.baselines, "bise.reweighted_factor", "that baseline is not run"
-    retrains = bise.finetune.enabled or _RETRAINING_BASELINES & set(bise.baselines)
-    yield not retrains, "bise.finetune.", "bise.finetune.enabled is false"
+    retrained = [stage for stage in debiasing_stages(bise) if stage.phase == "finetune"]
+    yield all(s.start for s in retrained), "bise.reweighted_factor", "that baseline is not run"
+    yield not retrained, "bise.finetune.", "bise.finetune.enabled is false"

@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
-from fl_debias.errors import UserError
-from fl_debias.settings import did_you_mean
-from fl_debias.storage import FORMAT
-from fl_debias.textfiles import read_text
+from fl_debias.base.errors import UserError
+from fl_debias.base.settings import did_you_mean
+from fl_debias.base.storage import FORMAT
+from fl_debias.base.textfiles import read_text
 
 Flat = dict[str, Any]
 

@@ -8,11 +8,14 @@ from fl_debias.algorithms.calibration import CalibrationSettings
 from fl_debias.algorithms.dbe import DbeSettings
 from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.algorithms.registry import AlgorithmSettings
+from fl_debias.base.settings import AbsolutePath, Listed, Settings
 from fl_debias.data.settings import DataSettings, PartitionSettings
 from fl_debias.data.sources import MAX_CLIENTS
-from fl_debias.debiasing import BiseSettings
+from fl_debias.debiasing.settings import BiseSettings
 from fl_debias.models.build import ModelSettings
-from fl_debias.settings import AbsolutePath, Listed, Settings
+
+# These steer the machinery, and may differ from one sitting of a run to the next.
+OPERATIONAL = ("workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
 
 
 class Config(Settings):

@@ -9,15 +9,15 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from fl_debias.algorithms.registry import ALGORITHMS, AlgorithmSettings
+from fl_debias.base.errors import UserError
+from fl_debias.base.settings import did_you_mean
+from fl_debias.base.storage import FORMAT
 from fl_debias.config import layers
 from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
-from fl_debias.data.recognise import recognise
+from fl_debias.data.own.recognise import recognise
 from fl_debias.data.settings import LISTED, OWN, DataSettings
-from fl_debias.errors import UserError
-from fl_debias.settings import did_you_mean
-from fl_debias.storage import FORMAT
 
 M = TypeVar("M", bound=BaseModel)
 _NAMING_CLIENTS = ("partition.file", "data.client", "coordinator", "sites")

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bise_pruning.weights import MAX_GROUPS
-from fl_debias.data.arrays import array_encoding
-from fl_debias.data.cells import category_key
+from fl_debias.base.errors import UserError
+from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema, natural_order
-from fl_debias.data.pixels import image_encoding
+from fl_debias.data.inputs.arrays import array_encoding
+from fl_debias.data.inputs.pixels import image_encoding
+from fl_debias.data.inputs.tabular import table_encoding
+from fl_debias.data.inputs.text import text_encoding
 from fl_debias.data.settings import DataSettings
-from fl_debias.data.tabular import table_encoding
-from fl_debias.data.text import text_encoding
-from fl_debias.errors import UserError
-from fl_debias.storage import Json
+from fl_debias.data.tables.cells import category_key
 
 MAX_CLASSES = 5000
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bise_pruning.samples import Samples
-from fl_debias.data.cells import category_key
-from fl_debias.storage import Json
+from fl_debias.base.storage import Json
+from fl_debias.data.tables.cells import category_key
 
 Array = NDArray[Any]
 Fetch = Callable[[Tensor], Tensor]

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from fl_debias.errors import UserError
-from fl_debias.settings import AbsolutePath, Listed, Settings
+from fl_debias.base.errors import UserError
+from fl_debias.base.settings import AbsolutePath, Listed, Settings
 
 DataName = Literal[
     "digits",

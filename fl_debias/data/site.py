@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_debias import storage
-from fl_debias.data.arrays import read_npz
+from fl_debias.base import storage
+from fl_debias.base.errors import UserError
 from fl_debias.data.dataset import Column, Dataset, RawInputs, Shard
-from fl_debias.data.own import arrays_or, manifest_or, read_table
-from fl_debias.data.pixels import Pixels
-from fl_debias.data.recognise import split_column
+from fl_debias.data.inputs.arrays import read_npz
+from fl_debias.data.inputs.pixels import Pixels
+from fl_debias.data.inputs.text import Texts
+from fl_debias.data.own.forms import arrays_or, manifest_or, read_table
+from fl_debias.data.own.recognise import split_column
 from fl_debias.data.settings import LISTED, DataSettings, SiteDataSettings
 from fl_debias.data.sources import read_dataset, single_shard
-from fl_debias.data.text import Texts
-from fl_debias.errors import UserError
 
 PARTITION_FILE = "partition.json"
 PIXELS_FILE = "pixels.npy"

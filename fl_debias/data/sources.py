@@ -5,19 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_debias import seeds
-from fl_debias.data import mnist, own
-from fl_debias.data.celeba import celeba
-from fl_debias.data.cifar import cifar10, cifar100
-from fl_debias.data.civilcomments import civilcomments
-from fl_debias.data.corrupted_cifar import corrupted_cifar10
+from fl_debias.base import seeds
+from fl_debias.base.errors import UserError
+from fl_debias.data.benchmarks import mnist
+from fl_debias.data.benchmarks.celeba import celeba
+from fl_debias.data.benchmarks.cifar import cifar10, cifar100
+from fl_debias.data.benchmarks.civilcomments import civilcomments
+from fl_debias.data.benchmarks.corrupted_cifar import corrupted_cifar10
+from fl_debias.data.benchmarks.tiny_imagenet import tiny_imagenet
 from fl_debias.data.dataset import Array, Column, Dataset, Shard, Split
-from fl_debias.data.partition import deal
-from fl_debias.data.partition_file import read_partition
+from fl_debias.data.own import forms
+from fl_debias.data.partition.deal import deal
+from fl_debias.data.partition.file import read_partition
+from fl_debias.data.partition.splits import group_codes, hold_out, include_every_group
 from fl_debias.data.settings import LISTED, DataSettings, PartitionSettings
-from fl_debias.data.splits import group_codes, hold_out, include_every_group
-from fl_debias.data.tiny_imagenet import tiny_imagenet
-from fl_debias.errors import UserError
 
 DEFAULT_CLIENTS = 5
 MAX_CLIENTS = 10_000
@@ -33,8 +34,8 @@ READERS: dict[str, Callable[[DataSettings, np.random.Generator], Dataset]] = {
     "corrupted-cifar10": corrupted_cifar10,
     "celeba": celeba,
     "civilcomments": civilcomments,
-    "image-folders": own.image_folders,
-    **dict.fromkeys(LISTED, own.listed),
+    "image-folders": forms.image_folders,
+    **dict.fromkeys(LISTED, forms.listed),
 }
 
 

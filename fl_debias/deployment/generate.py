@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fl_debias import storage
+from fl_debias.base import storage
+from fl_debias.base.errors import UserError
 from fl_debias.deployment import keys, templates
-from fl_debias.deployment.folders import CoordinatorFolder, SiteFolder
-from fl_debias.errors import UserError
+from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 
 DEFAULT_PORT = 8443
 MAX_SITES = 200

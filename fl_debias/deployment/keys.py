@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fl_debias import storage
-from fl_debias.errors import UserError
-from fl_debias.textfiles import read_text
+from fl_debias.base import storage
+from fl_debias.base.errors import UserError
+from fl_debias.base.textfiles import read_text
 
 AUTHORITY_DAYS, SERVER_DAYS = 3650, 825
 _AUTHORITY = "fl-debias authority"

@@ -14,23 +14,22 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fl_debias import storage
-from fl_debias.deployment.folders import CoordinatorFolder, SiteFolder
+from fl_debias.base import storage
+from fl_debias.base.errors import RunError, UserError
 from fl_debias.deployment.keys import require_private
-from fl_debias.errors import RunError, UserError
+from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 from fl_debias.launch import superlink
-from fl_debias.launch.bundle import package_folder
 from fl_debias.launch.processes import ProcessTree
 
 RETRY_SECONDS = 5
 
 
-def serve(path: Path, console: Console) -> None:
+def serve(path: Path, executor: Path, console: Console) -> None:
     """Until interrupted. When one of its processes ends, all are started again."""
     attempt: Callable[[ProcessTree], None]
     if (site := SiteFolder(path)).settings_file.is_file():
         _check_site(site)
-        attempt = partial(_run_site, site, console)
+        attempt = partial(_run_site, site, executor, console)
     elif (coordinator := CoordinatorFolder(path)).settings_file.is_file():
         _check_coordinator(coordinator)
         attempt = partial(_run_coordinator, coordinator, console)
@@ -60,11 +59,11 @@ def _check_site(site: SiteFolder) -> None:
         raise UserError(f"Cannot make the state folder {node.state_dir}: {error}") from error
 
 
-def _run_site(site: SiteFolder, console: Console, tree: ProcessTree) -> None:
+def _run_site(site: SiteFolder, script: Path, console: Console, tree: ProcessTree) -> None:
     node, port = site.node(), superlink.free_port()
     console.print(f"Site '{node.name}' connects to {site.address()}, with {node.data_path}")
     # Absolute, since the site's processes have a HOME of their own.
-    values = {"name": node.name, "data-path": node.data_path, "state-dir": node.state_dir}
+    values = {"name": node.name, "data-path": str(node.data_path), "state-dir": str(node.state_dir)}
     supernode = tree.start(
         [
             *("flower-supernode", "--superlink", site.address()),
@@ -74,7 +73,6 @@ def _run_site(site: SiteFolder, console: Console, tree: ProcessTree) -> None:
             *("--isolation", "process", "--host", "127.0.0.1", "--port", str(port)),
         ]
     )
-    script = package_folder("clients") / "executor.py"
     executor = tree.start([sys.executable, "-P", str(script), f"127.0.0.1:{port}"])
     try:
         while supernode.poll() is None and executor.poll() is None:

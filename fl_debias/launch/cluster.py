@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 
-from fl_debias.errors import RunError, UserError
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.folders.run import RunFolder
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Machine
-from fl_debias.rundir import RunFolder
 
 _PROBE_SECONDS = 120
 
@@ -31,7 +31,7 @@ def joined(tree: ProcessTree, folder: RunFolder) -> Iterator[list[Machine]]:
         inputs = (config.data.cache, *inputs[1:])
     request = {"shared": str(shared), "inputs": [str(path) for path in inputs if path]}
     try:
-        command = [sys.executable, "-m", "strategies.probe", json.dumps(request)]
+        command = [sys.executable, "-m", "fl_debias.launch.probe", json.dumps(request)]
         answer = tree.output(command, _PROBE_SECONDS).strip().rpartition("\n")[2]
         if not answer.startswith("[{"):
             raise RunError(f"Cannot join the Ray cluster at {os.environ['RAY_ADDRESS']}: {answer}")

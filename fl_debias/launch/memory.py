@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fl_debias.data.resident import resident_bytes
+from fl_debias.data.inputs.resident import resident_bytes
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.preflight import Survey
 

@@ -14,17 +14,16 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from fl_debias import storage
-from fl_debias.rundir import RunFolder
-from fl_debias.summary import TITLES
+from fl_debias.base import storage
+from fl_debias.debiasing.stages import STAGES
+from fl_debias.folders.run import RunFolder
 
-_PHASES = TITLES | {
+_PHASES = {
     "sites": "sites connected",
     "warm-up": "DBE warm-up",
     "train": "training",
     "identifier": "bias identifier",
     "search": "mask search",
-    "finetuned": "fine-tuning",
     "analysis": "MDL and t-SNE",
 }
 _SECONDS_BETWEEN_LINES = 10
@@ -62,7 +61,7 @@ def progress_display(folder: RunFolder, console: Console) -> Iterator[Callable[[
                 causes[client] = absence["cause"]
                 console.print(f"{absence['what']} left out '{client}': {absence['cause']}")
         now = storage.read_json(folder.progress_file)
-        title = _PHASES[now["phase"]]
+        title = _PHASES.get(now["phase"]) or STAGES[now["phase"]].title
         is_new = title not in tasks
         if is_new:
             finish_bars()

@@ -1,11 +1,10 @@
 """Share cores and GPUs out among simulated clients."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+import joblib
 import psutil
 import torch
 
@@ -25,7 +24,9 @@ class Machine:
     @classmethod
     def local(cls) -> "Machine":
         gpus = range(torch.cuda.device_count())
-        return cls(_cores(), [torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus])
+        return cls(
+            joblib.cpu_count(), [torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus]
+        )
 
 
 @dataclass(frozen=True)
@@ -87,15 +88,3 @@ def _workers_per_gpu(config: Config, gpu_bytes: int, cores: int) -> int:
         return math.floor(1 / config.gpu_share + 1e-3)
     by_memory = int(0.9 * gpu_bytes // client_bytes(survey(config)))
     return max(1, min(by_memory, cores, MOST_WORKERS_PER_GPU))
-
-
-def _cores() -> int:
-    """Those that this process may use, in a container too."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores
-    return min(cores, math.ceil(quota / period))

@@ -5,16 +5,16 @@ from contextlib import ExitStack
 
 from rich.console import Console
 
+from fl_debias.folders.run import RunFolder
 from fl_debias.launch import superlink
-from fl_debias.launch.bundle import run_command
+from fl_debias.launch.bundle import App
 from fl_debias.launch.cluster import joined
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Resources
 from fl_debias.launch.watch import watching
-from fl_debias.rundir import RunFolder
 
 
-def simulate(folder: RunFolder, console: Console) -> None:
+def simulate(app: App, folder: RunFolder, console: Console) -> None:
     """Returns when the run is complete; raises its cause if it is not."""
     config = folder.config()
     with ExitStack() as stack:
@@ -27,7 +27,7 @@ def simulate(folder: RunFolder, console: Console) -> None:
         console.print(f"{resources}; writing to {folder.path}")
         follow = stack.enter_context(watching(folder, console))
         start_superlink(tree)
-        command = run_command(tree.scratch, folder.path, resources.workers)
+        command = app.run_command(tree.scratch, folder.path, resources.workers)
         stream = tree.start(
             [*command, "--stream", "--federation-config", resources.federation_config()]
         )

@@ -5,14 +5,14 @@ import time
 
 from rich.console import Console
 
+from fl_debias.base.errors import RunError, UserError
 from fl_debias.config.model import Config
-from fl_debias.deployment.folders import CoordinatorFolder
-from fl_debias.errors import RunError, UserError
+from fl_debias.folders.deployment import CoordinatorFolder
+from fl_debias.folders.run import RunFolder
 from fl_debias.launch import superlink
-from fl_debias.launch.bundle import run_command
+from fl_debias.launch.bundle import App
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.watch import watching
-from fl_debias.rundir import RunFolder
 
 _PATIENCE_SECONDS = 30
 _START_UP_SECONDS = 180
@@ -30,14 +30,14 @@ def serving_coordinator(config: Config) -> CoordinatorFolder:
     return coordinator
 
 
-def run_on_sites(folder: RunFolder, console: Console) -> None:
+def run_on_sites(app: App, folder: RunFolder, console: Console) -> None:
     """The ServerApp runs under the coordinator, so only Ctrl-C here stops it."""
     config = folder.config()
     coordinator = serving_coordinator(config)
     console.print(f"{len(config.sites)} sites; writing to {folder.path}")
     with watching(folder, console) as follow, ProcessTree(folder.log_file) as tree:
         superlink.connect(tree, coordinator.port("control_port"), coordinator.authority)
-        answer = tree.output([*run_command(tree.scratch, folder.path), "--format=json"])
+        answer = tree.output([*app.run_command(tree.scratch, folder.path), "--format=json"])
         if '"run-id"' not in answer:
             raise RunError(f"The coordinator did not take the run: {answer}")
         run_id, deadline = str(json.loads(answer)["run-id"]), time.monotonic() + _START_UP_SECONDS

@@ -1,14 +1,15 @@
 """Start a SuperLink on loopback, and point the `flwr` command at one."""
 
-import json
 import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fl_debias.deployment.folders import is_listening
-from fl_debias.errors import RunError
+import tomli_w
+
+from fl_debias.base.errors import RunError
+from fl_debias.folders.deployment import is_listening
 from fl_debias.launch.processes import ProcessTree
 
 _START_UP_SECONDS = 120
@@ -41,16 +42,12 @@ def connect(tree: ProcessTree, port: int, authority: Path | None) -> None:
     """Make it the default connection in the tree's FLWR_HOME."""
     home = Path(tree.environment["FLWR_HOME"])
     home.mkdir(parents=True, exist_ok=True)
-    security = f"root-certificates = {_quoted(authority)}" if authority else "insecure = true"
-    lines = "[superlink]", 'default = "own"', "[superlink.own]", f'address = "127.0.0.1:{port}"'
-    (home / "config.toml").write_text("\n".join((*lines, security)), "utf-8")
+    security = {"root-certificates": str(authority)} if authority else {"insecure": True}
+    own = {"address": f"127.0.0.1:{port}", **security}
+    write_toml(home / "config.toml", {"superlink": {"default": "own", "own": own}})
 
 
-def write_toml(path: Path, texts: Mapping[str, object]) -> Path:
-    """A run or node config. Flower's KEY=VALUE parser cannot quote every path."""
-    path.write_text("".join(f"{key} = {_quoted(text)}\n" for key, text in texts.items()), "utf-8")
+def write_toml(path: Path, values: Mapping[str, object]) -> Path:
+    """Flower gets its configs as files, since its KEY=VALUE parser cannot quote every path."""
+    path.write_text(tomli_w.dumps(values), "utf-8")
     return path
-
-
-def _quoted(text: object) -> str:
-    return json.dumps(str(text), ensure_ascii=False)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fl_debias.errors import RunError, UserError
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.folders.run import RunFolder
 from fl_debias.launch.progress import progress_display
-from fl_debias.rundir import RunFolder
 
 Follow = Callable[[Callable[[], bool]], None]
 

@@ -6,15 +6,15 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from fl_debias import seeds
+from fl_debias.base import seeds
+from fl_debias.base.errors import UserError
+from fl_debias.base.imports import import_attribute
+from fl_debias.base.settings import Settings, one_of
 from fl_debias.data.dataset import Schema
-from fl_debias.errors import UserError
-from fl_debias.imports import import_attribute
 from fl_debias.models import small
 from fl_debias.models.split import SplitModel, split
 from fl_debias.models.text import transformer
 from fl_debias.models.vision import ARCHITECTURES, vision_model
-from fl_debias.settings import Settings, one_of
 
 IMAGE_MODELS = ("compact", "cnn", "bise-convnet", *ARCHITECTURES)
 SCALABLE = ("compact", "mlp")

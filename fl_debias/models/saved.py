@@ -5,11 +5,11 @@ from pathlib import Path
 
 from bise_pruning.structure import Plan
 from bise_pruning.surgery import cut
-from fl_debias import storage
+from fl_debias.base import storage
+from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.models.build import ModelSettings, build_model
 from fl_debias.models.split import SplitModel
-from fl_debias.tensors import Tensors
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from fl_debias.errors import UserError
+from fl_debias.base.errors import UserError
 from fl_debias.models.split import SplitModel
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bise_pruning.calling import logits_of
 from bise_pruning.samples import Samples
-from fl_debias.errors import UserError
+from fl_debias.base.errors import UserError
 
 
 class SplitModel(nn.Module):

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from fl_debias.errors import UserError
-from fl_debias.imports import import_extra
+from fl_debias.base.errors import UserError
+from fl_debias.base.imports import import_extra
 from fl_debias.models.split import SplitModel
 
 

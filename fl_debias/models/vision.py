@@ -6,8 +6,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fl_debias.errors import UserError
-from fl_debias.imports import import_extra
+from fl_debias.base.errors import UserError
+from fl_debias.base.imports import import_extra
 from fl_debias.models.split import SplitModel
 
 ARCHITECTURES = {"resnet18": ("resnet18", "fc"), "mobilenet-v2": ("mobilenet_v2", "classifier.1")}

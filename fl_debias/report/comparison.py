@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fl_debias import storage
-from fl_debias.console import spreadsheet_text
+from fl_debias.base import storage
+from fl_debias.base.console import spreadsheet_text
+from fl_debias.debiasing.stages import GLOBAL, PRUNED, STAGES
+from fl_debias.folders.run import RunFolder
 from fl_debias.report import charts
 from fl_debias.report.labels import labels
 from fl_debias.report.page import Section, write_page
 from fl_debias.report.run import feature_maps, series
 from fl_debias.report.tables import Rows, percent, scaled
-from fl_debias.rundir import RunFolder
-from fl_debias.summary import TITLES
 
 _MOST_FEATURE_MAPS = 20
 
@@ -36,7 +36,7 @@ class _Column:
         return [float(value) for value in found]  # type: ignore[arg-type]
 
 
-_GLOBAL = ("stages", "global")
+_GLOBAL = ("stages", GLOBAL.name)
 _COLUMNS = (
     _Column(
         "personalized_accuracy", "personalised", (*_GLOBAL, "personalized_accuracy"), always=True
@@ -50,9 +50,10 @@ _COLUMNS = (
     _Column("mdl_bits", "MDL bits", ("mdl_bits",), "{:.0f}".format),
     _Column("global_balanced_accuracy", "balanced: global", (*_GLOBAL, "balanced_accuracy")),
     *(
-        _Column(f"{name}_balanced_accuracy", title, (place, name, "balanced_accuracy"))
-        for name, title in list(TITLES.items())[1:]
-        for place in ["stages" if name in ("pruned", "finetuned") else "baselines"]
+        _Column(f"{name}_balanced_accuracy", stage.title, (place, name, "balanced_accuracy"))
+        for name, stage in STAGES.items()
+        if stage is not GLOBAL
+        for place in ["baselines" if stage.is_baseline else "stages"]
     ),
 )
 
@@ -64,7 +65,7 @@ class Comparison:
         self.rows: dict[str, list[RunFolder]] = defaultdict(list)
         for run, label in zip(runs, labels([run.config() for run in runs]), strict=True):
             self.rows[label].append(run)
-        debiased = any("pruned" in run.summary()["stages"] for run in runs)
+        debiased = any(PRUNED.name in run.summary()["stages"] for run in runs)
         self.columns = [
             column
             for column in _COLUMNS

@@ -6,26 +6,26 @@ import numpy as np
 import torch
 
 from bise_pruning.weights import TINY_GROUP, against_labels
+from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema
-from fl_debias.fairness import wilson
+from fl_debias.debiasing.stages import GLOBAL, STAGES
 from fl_debias.report import charts
 from fl_debias.report.page import Section
 from fl_debias.report.tables import GAPS, percent
-from fl_debias.storage import Json
-from fl_debias.summary import TITLES
+from fl_debias.scores.fairness import wilson
 
 _MOST_GROUPS = 20
 
 
 def fairness_sections(stages: Json, results: dict[str, Json], schema: Schema) -> Iterator[Section]:
-    if "intervals" not in stages["global"]:
+    if "intervals" not in stages[GLOBAL.name]:
         return
     tests = {stage: torch.tensor(result["counts"]["test"]) for stage, result in results.items()}
     for position, (bias, values) in enumerate(schema.biases.items()):
         drawn = {}
         for stage, test in tests.items():
             hits, totals = (against_labels(table, position) for table in test)
-            title = f"{TITLES[stage].capitalize()} model"
+            title = f"{STAGES[stage].title.capitalize()} model"
             drawn[title] = charts.heat_map(title, (hits / totals).numpy(), schema.labels, values)
         text = (
             "Percent correct on test data. A model that leans on the shortcut is blue only "
@@ -41,18 +41,18 @@ def _with_interval(value: float, bounds: list[float]) -> str:
 
 
 def _measures(stages: Json) -> Section:
-    rows = [["measure", *(TITLES[stage] for stage in stages)]]
-    for key in stages["global"]["intervals"]:
+    rows = [["measure", *(STAGES[stage].title for stage in stages)]]
+    for key in stages[GLOBAL.name]["intervals"]:
         cells = (_with_interval(own[key], own["intervals"][key]) for own in stages.values())
         rows.append([key.replace("_", " "), *cells])
-    for bias in stages["global"]["gaps"]:
+    for bias in stages[GLOBAL.name]["gaps"]:
         for key, name in GAPS.items():
             found = (own["gaps"][bias][key] for own in stages.values())
             rows.append(
                 [f"{name} gap by {bias}", *(_with_interval(g["gap"], g["interval"]) for g in found)]
             )
     text = ["With 95% confidence intervals for the sampling of the test data."]
-    if stages["global"]["gaps"]:
+    if stages[GLOBAL.name]["gaps"]:
         text.append(
             "The demographic parity gap is the largest difference between bias values in how often "
             "a class is predicted. The equalised odds gap is the largest in its true or false "
@@ -62,9 +62,9 @@ def _measures(stages: Json) -> Section:
 
 
 def _groups(tests: dict[str, torch.Tensor], schema: Schema) -> Section:
-    hits, totals = tests["global"].numpy()
+    hits, totals = tests[GLOBAL.name].numpy()
     present = sorted(zip(*np.nonzero(totals), strict=True), key=lambda at: hits[at] / totals[at])
-    rows = [["label", *schema.biases, "test samples", *(TITLES[stage] for stage in tests)]]
+    rows = [["label", *schema.biases, "test samples", *(STAGES[stage].title for stage in tests)]]
     for at in present[:_MOST_GROUPS]:
         names = [
             own[code]

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from fl_debias.config.model import Config
+from fl_debias.config.model import OPERATIONAL, Config
 from fl_debias.config.resolve import to_flat
-from fl_debias.runs import OPERATIONAL
 
 _IGNORED = ("seed", "preset", "data.cache", "evaluate_every", "tensorboard", *OPERATIONAL)
 

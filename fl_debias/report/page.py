@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from fl_debias import storage
+from fl_debias.base import storage
 from fl_debias.report.tables import Rows
 
 # Kept in this file, since Flower's app bundle admits no .html.

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fl_debias import storage
+from fl_debias.base import storage
+from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema
 from fl_debias.data.settings import OWN
+from fl_debias.debiasing.stages import STAGES
+from fl_debias.folders.run import RunFolder
 from fl_debias.report import charts
 from fl_debias.report.fairness import fairness_sections
 from fl_debias.report.page import Section, write_page
 from fl_debias.report.tables import results_table, scaled
 from fl_debias.report.verdict import verdict
-from fl_debias.rundir import RunFolder
-from fl_debias.storage import Json
-from fl_debias.summary import TITLES
 
 _CURVES = {
     "accuracy": "global",
@@ -103,7 +103,7 @@ def _clients(results: dict[str, Json]) -> Section:
             for key, name in (("test", "shared model"), ("personal", "own model"))
             if key in result["counts"]
         }
-        title = f"{TITLES[stage].capitalize()} stage"
+        title = f"{STAGES[stage].title.capitalize()} stage"
         drawn[title] = charts.bars(title, list(result["clients"]), shown)
     return Section("Accuracy per client", charts=drawn)
 

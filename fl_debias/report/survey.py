@@ -4,7 +4,7 @@ import torch
 from rich.console import Console
 
 from bise_pruning.weights import TINY_GROUP, against_labels, conflicting_cells
-from fl_debias.console import print_table
+from fl_debias.base.console import print_table
 from fl_debias.preflight import Survey
 
 _MOST_ROWS, _MOST_COLUMNS = 50, 16

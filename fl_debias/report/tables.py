@@ -1,7 +1,7 @@
 """A run's figures as rows of text, for the terminal and the report alike."""
 
-from fl_debias.storage import Json
-from fl_debias.summary import TITLES
+from fl_debias.base.storage import Json
+from fl_debias.debiasing.stages import GLOBAL, STAGES
 
 Rows = list[list[str]]  # the first is the header
 
@@ -33,11 +33,13 @@ def scaled(value: float | None, unit: str = "") -> str:
 
 def results_table(summary: Json) -> Rows:
     stages, baselines = summary["stages"], summary.get("baselines", {})
-    columns = [key for key in _COLUMNS if key in stages["global"]]
+    columns = [key for key in _COLUMNS if key in stages[GLOBAL.name]]
     rows = [["model", *(_COLUMNS[key] for key in columns), "parameters", "MACs"]]
     for name, scores in (stages | baselines).items():
         # Baselines are not personalised, so those columns would not compare like with like.
         blank = () if name in stages else ("personalized_accuracy", "late_client_accuracy")
         figures = [percent(None if key in blank else scores.get(key)) for key in columns]
-        rows.append([TITLES[name], *figures, scaled(scores["parameters"]), scaled(scores["macs"])])
+        rows.append(
+            [STAGES[name].title, *figures, scaled(scores["parameters"]), scaled(scores["macs"])]
+        )
     return rows

@@ -4,10 +4,10 @@ import io
 
 from rich.console import Console
 
-from fl_debias.console import plain_console, print_table
+from fl_debias.base.console import plain_console, print_table
+from fl_debias.folders.run import RunFolder
 from fl_debias.report.tables import results_table
 from fl_debias.report.verdict import verdict
-from fl_debias.rundir import RunFolder
 
 
 def print_summary(console: Console, folder: RunFolder) -> None:

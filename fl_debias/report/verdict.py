@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from fl_debias.base.storage import Json
+from fl_debias.debiasing.stages import GLOBAL, PRUNED, STAGES
 from fl_debias.report.tables import GAPS, percent
-from fl_debias.storage import Json
-from fl_debias.summary import TITLES
 
 _ACCURACIES = {
     "balanced_accuracy": "balanced accuracy",
@@ -16,8 +16,8 @@ _NEGLIGIBLE = 0.0005
 
 def verdict(summary: Json) -> list[str]:
     stages = summary["stages"]
-    start, last = stages["global"], list(stages)[-1]
-    if last == "global":
+    start, last = stages[GLOBAL.name], list(stages)[-1]
+    if last == GLOBAL.name:
         shared = f", and the global model {percent(start['accuracy'])}" * (
             start["accuracy"] is not None
         )
@@ -32,14 +32,14 @@ def verdict(summary: Json) -> list[str]:
     better = [text for gain, text in changes if gain > _NEGLIGIBLE]
     worse = [text for gain, text in changes if gain < -_NEGLIGIBLE]
     sentences = [
-        f"From the global model to the {TITLES[last]} one:",
+        f"From the global model to the {STAGES[last].title} one:",
         f"Better: {'; '.join(better)}." if better else "Nothing got better.",
         f"Worse: {'; '.join(worse)}." if worse else "Nothing got worse.",
         f"It has {1 - end['parameters'] / start['parameters']:.0%} fewer parameters and needs "
         f"{1 - end['macs'] / start['macs']:.0%} less arithmetic.",
     ]
-    if last != "pruned":
-        alone = percent(stages["pruned"]["balanced_accuracy"])
+    if last != PRUNED.name:
+        alone = percent(stages[PRUNED.name]["balanced_accuracy"])
         sentences.append(f"Pruning alone, with no weight changed, gave {alone} balanced accuracy.")
     return sentences
 

@@ -1,0 +1,116 @@
+"""Convolution, 2 x 2 max-pooling and ReLU, with a sparse backward pass for the CPU.
+
+Pooling passes a gradient to one output in four, and ReLU blocks some of those. A dense kernel
+multiplies all these zeros. This one skips them.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from clients.local.kernels.rows import LANES, add_rows
+
+Array = NDArray[Any]
+
+
+def pooled_convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
+    return _PooledConvolution.apply(inputs, layer.weight, layer.bias)
+
+
+class _PooledConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        convolved = functional.conv2d(inputs, weight, bias)
+        outputs, winners = functional.max_pool2d_with_indices(convolved, (2, 2))
+        ctx.save_for_backward(inputs, weight, bias, outputs.relu_(), winners)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, bias, outputs, winners = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a penalty on gradients needs their graph
+            return _dense_gradients(gradient, inputs, weight, bias)
+        x, w, y, g, at = map(_channels_last, (inputs, weight, outputs, gradient, winners))
+        dx, dw, db = _gradients(x, w, y, g, at, ctx.needs_input_grad[0])
+        of_inputs = _channels_first(dx) if ctx.needs_input_grad[0] else None
+        return of_inputs, _channels_first(dw), torch.from_numpy(db)
+
+
+def _dense_gradients(gradient: Tensor, *operands: Tensor) -> tuple[Tensor | None, ...]:
+    inputs, weight, bias = operands
+    outputs = functional.max_pool2d(functional.conv2d(inputs, weight, bias), 2).relu()
+    wanted = [operand for operand in operands if operand.requires_grad]
+    found = iter(torch.autograd.grad(outputs, wanted, gradient, create_graph=True))
+    return tuple(next(found) if operand.requires_grad else None for operand in operands)
+
+
+def _channels_last(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.detach().numpy().transpose(0, 2, 3, 1))
+
+
+def _channels_first(array: Array) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array).transpose(0, 3, 1, 2))
+
+
+@njit(cache=True)
+def _gradients(
+    x: Array, w: Array, y: Array, g: Array, winners: Array, needs_dx: bool
+) -> tuple[Array, Array, Array]:
+    """With channels last, each row of a kernel covers one unbroken span of the input."""
+    batch, height, width, channels = x.shape
+    outs, rows, columns, _ = w.shape
+    cells, span, line = y.shape[1] * y.shape[2], columns * channels, width * channels
+    across = width - columns + 1
+    places = (height - rows + 1) * across
+    corners = np.empty(places, np.int64)  # where in a sample each output's window starts
+    for place in range(places):
+        corners[place] = place // across * line + place % across * channels
+
+    # Spans are rounded up to whole vectors. The surplus meets zero weights, or is cut off.
+    wide = -(-span // LANES) * LANES
+    xs, dx = np.zeros(x.size + LANES, np.float32), np.zeros(x.size + LANES, np.float32)
+    ws, dw = np.zeros(outs * rows * wide, np.float32), np.zeros(outs * rows * wide, np.float32)
+    db = np.zeros(outs, np.float32)
+    _copy(xs, x.ravel(), 1, x.size, x.size)
+    _copy(ws, w.ravel(), outs * rows, wide, span)
+    y, g, winners = y.ravel(), g.ravel(), winners.ravel()
+
+    windows, scales = np.empty(cells, np.int64), np.empty(cells, np.float32)
+    kernels, shares = np.empty((places, outs), np.int64), np.empty((places, outs), np.float32)
+    for sample in range(batch):
+        start, counts = sample * height * line, np.zeros(places, np.int64)
+        for out in range(outs):
+            live, total = 0, np.float32(0)
+            for cell in range(cells):
+                # Every entry is written, and only a live one is counted: a branch would be slower.
+                at = np.uint64((sample * cells + cell) * outs + out)
+                won, is_live = np.uint64(winners[at]), y[at] > 0
+                windows[live], scales[live] = start + corners[won], g[at]
+                live += is_live
+                total += g[at] * np.float32(is_live)
+                if needs_dx:
+                    kernels[won, counts[won]] = out * rows * wide
+                    shares[won, counts[won]] = g[at]
+                    counts[won] += is_live
+            db[out] += total
+            for row in range(rows):
+                add_rows(dw, (out * rows + row) * wide, xs, row * line, windows, scales, live, wide)
+        for row in range(rows if needs_dx else 0):
+            for place in range(places):
+                to = start + corners[place] + row * line
+                add_rows(dx, to, ws, row * wide, kernels[place], shares[place], counts[place], wide)
+    of_weights = np.ascontiguousarray(dw.reshape(outs, rows, wide)[:, :, :span])
+    return dx[: x.size].reshape(x.shape), of_weights.reshape(w.shape), db
+
+
+@njit(inline="always")
+def _copy(target: Array, source: Array, rows: int, stride: int, length: int) -> None:
+    for row in range(rows):
+        to, of = np.uint64(row * stride), np.uint64(row * length)
+        for k in range(np.uint64(length)):
+            target[to + k] = source[of + k]

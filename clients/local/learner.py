@@ -1,0 +1,71 @@
+"""A client's model and plug-ins for one message: the server's weights plus its private state."""
+
+import torch
+from torch import Tensor
+
+from clients.local.trainer import train_phase
+from clients.node.client import Client
+from fl_debias.algorithms.base import Algorithm
+from fl_debias.algorithms.registry import client_plugins
+from fl_debias.base import seeds
+from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
+
+
+class Learner:
+    def __init__(
+        self, client: Client, weights: Tensors, private: Tensors, plain: bool = False
+    ) -> None:
+        """A `plain` learner ignores the configured algorithm and DBE, and runs FedAvg."""
+        self.client, self.config = client, client.config
+        self.algorithm = Algorithm(None) if plain else self.config.algorithm.build()
+        self.model = client.run.skeleton.eval()
+        self.model.load_state_dict(weights | section("model", private))
+        with seeds.seeded(self.config.seed, client.name, "plug-ins"):
+            self.plugins = (
+                {} if plain else client_plugins(self.algorithm, self.config.dbe, self.model)
+            )
+        for name, plugin in self.plugins.items():
+            if state := section(f"plugins/{name}", private):
+                plugin.load_state_dict(state)
+        self.moments = section("optimizer", private)
+
+    def train(self, purpose: str, round_: int, broadcast: Tensors) -> tuple[float, Tensors]:
+        """One round's local work. Returns the loss, and the plug-ins' reports to the server."""
+        config, samples = self.config, self.client.data.train
+        context = (config.seed, self.client.name, round_, purpose)
+        phases = self.algorithm.phases(self.model, self.plugins)
+        settings, active = config.train, self.plugins
+        if purpose != "train":  # the warm-up and the identifier: one plain epoch
+            settings = settings.model_copy(update={"epochs": 1, "keep_optimizer": False})
+            active = {k: v for k, v in active.items() if k == "dbe"}
+            phases = Algorithm(None).phases(self.model, active)
+        lr = settings.rate(round_, config.rounds) if purpose == "train" else settings.lr
+
+        with seeds.seeded(*context):
+            for name, plugin in active.items():
+                plugin.begin(self.model, section(name, broadcast), seeds.derive(*context, name))
+            for phase in phases:
+                with seeds.seeded(*context, phase.name):
+                    earlier = section(phase.name, self.moments)
+                    loss, moments = train_phase(phase, samples, settings, lr, earlier)
+                self.moments |= prefixed(phase.name, moments)
+            reports: Tensors = {}
+            for name, plugin in active.items():
+                reports |= prefixed(name, plugin.finish(self.model, samples))
+        return loss, reports
+
+    def shared_and_private(self) -> tuple[Tensors, Tensors]:
+        """What goes to the server, and what stays on this client's disk."""
+        weights = snapshot(self.model)
+        shared = {name: value for name, value in weights.items() if self.algorithm.shares(name)}
+        private = prefixed("model", {k: v for k, v in weights.items() if k not in shared})
+        for name, plugin in self.plugins.items():
+            private |= prefixed(f"plugins/{name}", snapshot(plugin))
+        return shared, private | prefixed("optimizer", self.moments)
+
+    def offset(self) -> Tensor:
+        total = torch.zeros(self.model.head.in_features, device=self.model.device)
+        for plugin in self.plugins.values():
+            if (offset := plugin.offset()) is not None:
+                total += offset.detach()
+        return total

@@ -1,0 +1,1 @@
+"""Who a node answers for, and what it keeps between messages."""

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, types of settings, seeds, storage and tensors."""

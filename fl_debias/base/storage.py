@@ -1,0 +1,82 @@
+"""Atomic, versioned files. Nothing is pickled."""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors
+
+from fl_debias.base.errors import RunError
+
+if TYPE_CHECKING:  # a service that only keeps processes running has no use for torch
+    from fl_debias.base.tensors import Tensors
+
+FORMAT = 1
+Json = dict[str, Any]
+
+
+class UnreadableFile(RunError):
+    """A stored file is missing, truncated or not ours."""
+
+
+def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
+    """Either the whole new file is there afterwards, or the old one is untouched."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch(0o600 if private else 0o666)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if os.path.exists(partial):
+            partial.unlink()
+        raise RunError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_json(path: Path, fields: Json) -> None:
+    write_bytes(path, json.dumps({"format": FORMAT} | fields, indent=1).encode() + b"\n")
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return _checked(json.loads(path.read_bytes()), path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UnreadableFile(f"Cannot read {path}: {error}") from error
+
+
+def write_tensors(path: Path, tensors: "Tensors", fields: Json | None = None) -> None:
+    from safetensors.torch import save
+
+    header = json.dumps({"format": FORMAT} | (fields or {}))
+    packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    write_bytes(path, save(packed, {"fl_debias": header}))
+
+
+def read_tensors(path: Path) -> tuple["Tensors", Json]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            fields = _checked(json.loads((file.metadata() or {})["fl_debias"]), path)
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, fields  # noqa: SIM118
+    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise UnreadableFile(f"Cannot read {path}: {error}") from error
+
+
+def file_name(text: str) -> str:
+    """A name that stays inside its folder, and differs for different texts on any file system."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", text):
+        return text
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-")[:40] or "name"
+    return f"{readable}.{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _checked(fields: Json, path: Path) -> Json:
+    if fields["format"] > FORMAT:
+        raise RunError(f"{path} has format {fields['format']}; upgrade fl-debias to read it.")
+    return {key: value for key, value in fields.items() if key != "format"}

@@ -1,0 +1,1 @@
+"""A user's own data: its forms, and how they are recognised."""

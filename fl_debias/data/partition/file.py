@@ -1,0 +1,53 @@
+"""A partition read from a CSV with the columns index, client and, optionally, split."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from fl_debias.data.dataset import Array, Column
+from fl_debias.data.partition.splits import parse_split
+from fl_debias.data.tables.delimited import Table, read_csv
+
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,3}(?:([,. '\xa0\u202f])[0-9]{3})+|[0-9]+)(?:[.,]0{1,2})?")
+
+
+def read_partition(path: Path, size: int) -> tuple[Array, Column, Array | None]:
+    """The listed rows of a data set of `size` rows, in order, with their clients and splits."""
+    table = read_csv(path, expected=("index", "client", "split"))
+    first_seen: dict[int, int] = {}
+    for row, text in enumerate(table["index"]):
+        index = _whole_number(text)
+        if index is None or index >= size:
+            raise table.error(row, f"the index '{text}' is not a row from 0 to {size - 1}.")
+        if index in first_seen:
+            earlier = table.lines[first_seen[index]]
+            raise table.error(row, f"the index {index} is already on line {earlier}.")
+        first_seen[index] = row
+    if "" in table["client"]:
+        raise table.error(table["client"].index(""), "the client is empty.")
+
+    indices = np.array(list(first_seen))
+    order = indices.argsort()
+    clients = Column.of(re.sub(r"^([0-9]+)[.,]0$", r"\1", table["client"][row]) for row in order)
+    return (
+        indices[order],
+        clients,
+        read_splits(table, "split")[order] if table.find("split") else None,
+    )
+
+
+def read_splits(table: Table, column: str) -> Array:
+    cells = table[column]
+    meaning = {text: parse_split(text) for text in dict.fromkeys(cells)}
+    for text, split in meaning.items():
+        if split is None:
+            raise table.error(
+                cells.index(text), f"the split '{text}' is none of train, validation and test."
+            )
+    return np.array([meaning[text] for text in cells], np.int64)
+
+
+def _whole_number(text: str) -> int | None:
+    match = _WHOLE_NUMBER.fullmatch(text) if len(text) < 20 else None
+    return int(match[1].replace(match[2] or " ", "")) if match else None

@@ -1,0 +1,1 @@
+"""Files of rows and columns, and what their cells mean."""

@@ -1,0 +1,65 @@
+"""How a run uses BISE: where it searches, how it fine-tunes, and what it is compared with."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from bise_pruning.settings import FinetuneSettings, SearchSettings
+from fl_debias.base.settings import AbsolutePath, Listed
+from fl_debias.data.inputs.augment import Augmentation
+from fl_debias.models.split import SplitModel
+
+Baseline = Literal["random", "magnitude", "last-layer", "finetune-only", "reweighted"]
+
+
+class FinetuneStage(FinetuneSettings):
+    enabled: bool = True
+    """Fine-tune the pruned model."""
+    rounds: int = Field(default=30, ge=1)
+    """In a federation, the steps are spread over this many rounds."""
+    augment: Augmentation = "none"
+    """Random changes to the images."""
+
+    def steps_of(self, round_: int) -> range:
+        return range(
+            (round_ - 1) * self.steps // self.federated_rounds,
+            round_ * self.steps // self.federated_rounds,
+        )
+
+    @property
+    def federated_rounds(self) -> int:
+        return min(self.rounds, self.steps)
+
+
+class BiseSettings(SearchSettings):
+    enabled: bool | None = None
+    """By default BISE runs where there are bias labels and a global model."""
+    where: Literal["federated", "central"] = "federated"
+    """On the clients, or on data that the operator holds."""
+    data_path: AbsolutePath | None = None
+    """The operator's data, in the form of `data.path`. Without it, a simulation pools its own."""
+    bias_labels: bool = True
+    """If false, or if there are none, a briefly trained model's predictions stand in for them."""
+    identifier_rounds: int = Field(default=1, ge=1)
+    """Rounds of one local epoch that train that model."""
+    augment: Augmentation = "none"
+    """Random changes to the images during the search."""
+    baselines: Annotated[list[Baseline], Listed] = ["random", "magnitude"]
+    """Any of `random`, `magnitude`, `last-layer`, `finetune-only` and `reweighted`."""
+    reweighted_factor: int = Field(default=3, ge=1)
+    """Training from scratch gets this many times fine-tuning's steps and rounds."""
+    finetune: FinetuneStage = FinetuneStage()
+
+    def retraining(self, name: str) -> FinetuneStage:
+        """The recipe for fine-tuning, or for a baseline that retrains."""
+        factor = self.reweighted_factor if name == "reweighted" else 1
+        longer = {"steps": self.finetune.steps * factor, "rounds": self.finetune.rounds * factor}
+        return self.finetune.model_copy(update=longer)
+
+
+def prepare_retraining(model: SplitModel, name: str) -> set[str]:
+    """Set the mode and freeze what stays. Returns the entries of the state that will change."""
+    # BatchNorm statistics stay frozen, except in a model that has none yet.
+    model.train(name == "reweighted").requires_grad_(name != "last-layer")
+    model.head.requires_grad_(True)
+    return {key for key in model.state_dict() if name != "last-layer" or key.startswith("head.")}

@@ -1,0 +1,52 @@
+"""Every model that a run can make, in the order in which it makes them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from fl_debias.debiasing.settings import BiseSettings
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str  # in settings, file names and summary.json
+    title: str
+    start: str | None  # the stage that it begins from; None for the initial weights
+    phase: str  # what makes it: a key of PHASES in the server's pipeline
+    # A baseline has none: it runs if `bise.baselines` names it, and is scored but not stored.
+    is_enabled: Callable[[BiseSettings], bool] | None = None
+    trains: Literal["all", "head"] = "all"  # in the phase "finetune"
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.is_enabled is None
+
+
+GLOBAL = Stage("global", "global", None, "train", lambda bise: True)
+PRUNED = Stage("pruned", "pruned", GLOBAL.name, "search", lambda bise: True)
+STAGES = {
+    stage.name: stage
+    for stage in (
+        GLOBAL,
+        PRUNED,
+        Stage("finetuned", "fine-tuned", PRUNED.name, "finetune", lambda b: b.finetune.enabled),
+        Stage("random", "random pruning", GLOBAL.name, "random"),
+        Stage("magnitude", "magnitude pruning", GLOBAL.name, "magnitude"),
+        Stage("last-layer", "last-layer retraining", GLOBAL.name, "finetune", trains="head"),
+        Stage("finetune-only", "fine-tuning without pruning", GLOBAL.name, "finetune"),
+        Stage("reweighted", "reweighted training from scratch", None, "finetune"),
+    )
+}
+
+
+def stored_stages() -> list[str]:
+    """Those whose models are kept, for users to load."""
+    return [name for name, stage in STAGES.items() if not stage.is_baseline]
+
+
+def debiasing_stages(bise: BiseSettings) -> Iterator[Stage]:
+    """Those that follow the global model under these settings."""
+    for stage in STAGES.values():
+        is_wanted = stage.is_enabled(bise) if stage.is_enabled else stage.name in bise.baselines
+        if is_wanted and stage is not GLOBAL:
+            yield stage

@@ -1,0 +1,92 @@
+"""What a coordinator's folder and a site's folder hold. Both may be moved."""
+
+import socket
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from fl_debias.base import storage
+from fl_debias.base.errors import UserError
+from fl_debias.base.textfiles import read_text
+
+
+class CoordinatorFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.settings_file = self.path / "coordinator.json"
+        self.authority, self.authority_key = self.path / "ca.crt", self.path / "ca.key"
+        self.certificate, self.key = self.path / "server.crt", self.path / "server.key"
+        self.proxy_config = self.path / "nginx.conf"
+        self.registry = self.path / "sites"
+
+    @classmethod
+    def open(cls, path: Path) -> "CoordinatorFolder":
+        folder = cls(path)
+        if not folder.settings_file.is_file():
+            raise UserError(f"{path} is not a coordinator's folder. `fl-debias deploy` makes one.")
+        return folder
+
+    def port(self, name: str) -> int:
+        return int(storage.read_json(self.settings_file)[name])
+
+    def is_serving(self) -> bool:
+        return is_listening(self.port("control_port"))
+
+    def public_key_file(self, site: str) -> Path:
+        return self.registry / f"{storage.file_name(site)}.pub"
+
+    def register(self, site: str, public_key: str) -> None:
+        storage.write_bytes(self.public_key_file(site), f"{public_key} {site}\n".encode())
+
+    def sites(self) -> dict[str, str]:
+        """Each registered site's public key. A key's comment is its site's name."""
+        found = {}
+        for path in sorted(self.registry.glob("*.pub")):
+            *key, name = ["", "", *read_text(path, 1 << 16).strip().split(" ", 2)][-3:]
+            if path != self.public_key_file(name):
+                raise UserError(f"{path} was not written by `fl-debias deploy`. Add sites with it.")
+            found[name] = " ".join(key)
+        return found
+
+
+class SiteFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.settings_file = self.path / "site.json"
+        self.node_config = self.path / "node.toml"
+        self.authority = self.path / "ca.crt"
+        self.key, self.public_key = self.path / "node.key", self.path / "node.pub"
+
+    def address(self) -> str:
+        return str(storage.read_json(self.settings_file)["address"])
+
+    def node(self) -> "NodeConfig":
+        try:
+            values = tomllib.loads(read_text(self.node_config, 1 << 16))
+        except tomllib.TOMLDecodeError as error:
+            raise UserError(f"{self.node_config} is not valid TOML: {error}.") from error
+        if unknown := values.keys() - {"name", "data-path", "state-dir"}:
+            raise UserError(f"{self.node_config} has the unknown key '{min(unknown)}'.")
+        return NodeConfig.of(values, self.path)
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    """What a site decides for itself."""
+
+    name: str
+    data_path: Path
+    state_dir: Path
+
+    @classmethod
+    def of(cls, values: dict[str, object], base: Path) -> "NodeConfig":
+        for key in ("name", "data-path", "state-dir"):
+            if not values.get(key):
+                raise UserError(f"The node config lacks {key}.")
+        data, state = (Path(str(values[key])).expanduser() for key in ("data-path", "state-dir"))
+        return cls(str(values["name"]), base / data, base / state)
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

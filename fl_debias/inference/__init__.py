@@ -1,0 +1,1 @@
+"""Use a finished run's models: load, predict and export."""

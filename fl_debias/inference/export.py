@@ -1,0 +1,88 @@
+"""Write a model as a torch.export program or as ONNX, and check what was written."""
+
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fl_debias.base import storage
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.base.imports import import_extra
+from fl_debias.folders.run import RunFolder
+from fl_debias.inference.trained import load_model, pick_stage
+from fl_debias.models.build import example_inputs
+from fl_debias.models.saved import SavedModel
+from fl_debias.models.split import SplitModel
+
+FORMATS = {"onnx": ".onnx", "torch": ".pt2"}
+TOLERANCE = 1e-4
+
+
+def export(
+    folder: RunFolder, out: Path | None, format_: str | None, stage: str | None, client: str | None
+) -> tuple[Path, float]:
+    """The file written, and its largest logit error relative to the model."""
+    by_suffix = {suffix: name for name, suffix in FORMATS.items()}
+    format_ = format_ or (by_suffix.get(out.suffix.lower()) if out else "torch")
+    if format_ not in FORMATS:
+        raise UserError(
+            "Pass --format onnx or --format torch, or an --out ending in .onnx or .pt2."
+        )
+    stage = pick_stage(folder, stage)
+    model, schema = (
+        load_model(folder.path, stage, client),
+        SavedModel.read(folder.models / stage).schema,
+    )
+    if out is None:
+        owner = "" if client is None else f"-client-{storage.file_name(client)}"
+        out = folder.path / "exports" / f"{stage}{owner}{FORMATS[format_]}"
+    elif out.exists():
+        raise UserError(f"{out} already exists. Choose another --out.")
+
+    # Checked on another batch size than it was traced with.
+    example, probe = example_inputs(schema, 4), example_inputs(schema, 7)
+    free = {0: torch.export.Dim.DYNAMIC} | (
+        {1: torch.export.Dim.DYNAMIC} if "tokenizer" in schema.encoding else {}
+    )
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        draft = Path(scratch, f"model{FORMATS[format_]}")
+        write = _write_onnx if format_ == "onnx" else _write_program
+        actual, expected = write(model, example, free, draft, probe), model(probe).detach()
+        error = float((actual.detach() - expected).abs().max() / expected.abs().max().clamp(min=1))
+        if not error <= TOLERANCE:
+            raise RunError(f"The exported model differs from the original by {error:.1e}.")
+        storage.write_bytes(out, draft.read_bytes())
+    return out, error
+
+
+def _write_program(
+    model: SplitModel, example: Tensor, free: object, path: Path, probe: Tensor
+) -> Tensor:
+    program = torch.export.export(model, (example,), dynamic_shapes=(free,))
+    torch.export.save(program, path)
+    return program.module()(probe)
+
+
+def _write_onnx(
+    model: SplitModel, example: Tensor, free: object, path: Path, probe: Tensor
+) -> Tensor:
+    import_extra("onnxscript", "onnx")
+    runtime = import_extra("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.onnx.export(
+        model,
+        (example,),
+        path,
+        input_names=["inputs"],
+        output_names=["logits"],
+        dynamic_shapes=(free,),
+        dynamo=True,
+        external_data=False,
+        verbose=False,
+    )
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return torch.from_numpy(session.run(None, {"inputs": probe.numpy()})[0])

@@ -1,0 +1,66 @@
+"""Use the models of a finished run."""
+
+import copy
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bise_pruning.samples import Samples
+from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
+from fl_debias.base import seeds, storage
+from fl_debias.base.errors import UserError
+from fl_debias.base.settings import did_you_mean
+from fl_debias.base.tensors import section
+from fl_debias.debiasing.stages import stored_stages
+from fl_debias.folders.run import RunFolder
+from fl_debias.models.saved import SavedModel
+from fl_debias.models.split import SplitModel
+
+
+def load_model(
+    run: str | PathLike[str], stage: str | None = None, client: str | None = None
+) -> SplitModel:
+    """A run's model, in eval mode: by default its last stage, shared or as `client` uses it."""
+    folder = RunFolder.open(Path(run))
+    stage = pick_stage(folder, stage)
+    saved = SavedModel.read(folder.models / stage)
+    if client is None:
+        if not folder.config().algorithm.kind.has_global_model:
+            raise UserError(f"{folder.config().algorithm.name} has no global model: name a client.")
+        return saved.build()
+
+    clients = storage.read_json(folder.roster_file)["sizes"]
+    if str(client) not in clients:
+        raise UserError(f"The run has no client '{client}'. {did_you_mean(str(client), clients)}")
+    own, _ = storage.read_tensors(
+        folder.clients / storage.file_name(str(client)) / "personal" / f"{stage}.safetensors"
+    )
+    model = replace(saved, weights=saved.weights | section("model", own)).build()
+    model.absorb(own["offset"])
+    return model
+
+
+def personalize(model: SplitModel, inputs: Tensor, labels: Tensor) -> SplitModel:
+    """A shared model's copy for a client that joins after training: only its offset is fitted."""
+    if len(inputs) != len(labels) or len(labels) == 0:
+        raise UserError(f"There are {len(inputs)} inputs and {len(labels)} labels.")
+    if labels.min() < 0 or labels.max() >= model.head.out_features:
+        raise UserError(f"Labels must be from 0 to {model.head.out_features - 1}.")
+    model = copy.deepcopy(model)
+    samples = Samples(inputs.__getitem__, labels.cpu(), torch.empty(len(labels), 0))
+    start = torch.zeros(model.head.in_features, device=model.device)
+    with seeds.seeded(0, "personalize"):
+        model.absorb(calibrate(model, samples, start, CalibrationSettings()))
+    return model
+
+
+def pick_stage(folder: RunFolder, stage: str | None) -> str:
+    finished = [name for name in stored_stages() if folder.result(name)]
+    if not finished:
+        raise UserError(f"{folder.path} has no model yet. Finish it with `fl-debias resume`.")
+    if stage is not None and stage not in finished:
+        raise UserError(f"The run has no stage '{stage}'; it has {', '.join(finished)}.")
+    return stage or finished[-1]

@@ -1,0 +1,1 @@
+"""What the server asks, what the clients answer, and its form on the wire."""

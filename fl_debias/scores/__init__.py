@@ -1,0 +1,1 @@
+"""Counts that add across clients, and the figures that follow from them."""

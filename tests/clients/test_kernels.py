@@ -1,0 +1,129 @@
+"""The faster ways through the local loop give the plain way's numbers."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bise_pruning.samples import Samples
+from clients.local.kernels.choose import training_forward
+from clients.local.trainer import train_phase
+from fl_debias.algorithms.base import Phase
+from fl_debias.algorithms.dbe import Dbe, DbeSettings
+from fl_debias.algorithms.recipe import TrainSettings
+from fl_debias.data.inputs.resident import resident
+from fl_debias.models.small import cnn
+
+CPU = torch.device("cpu")
+
+
+def block(*convolution, **options):
+    return nn.Sequential(nn.Conv2d(*convolution, **options), nn.MaxPool2d(2), nn.ReLU())
+
+
+def is_sparse(outputs):
+    return "Pooled" in type(outputs.grad_fn).__name__
+
+
+@given(*[st.integers(1, top) for top in (4, 40, 9, 5, 5, 7, 7)])
+def test_the_sparse_backward_pass_equals_pytorchs(batch, ins, outs, rows, columns, down, across):
+    layers = block(ins, outs, (rows, columns))
+    inputs = torch.randn(batch, ins, rows + down, columns + across, requires_grad=True)
+    ours, theirs = training_forward(layers, TrainSettings(), CPU)(inputs), layers(inputs)
+    assert is_sparse(ours)
+    assert torch.equal(ours, theirs)
+    operands, upstream = [inputs, *layers.parameters()], torch.randn_like(ours)
+    gradients = (torch.autograd.grad(outputs, operands, upstream) for outputs in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_penalty_on_gradients_still_has_a_gradient():
+    layers, inputs = block(2, 3, 3), torch.randn(2, 2, 6, 6, requires_grad=True)
+
+    def second_order(forward):
+        (slope,) = torch.autograd.grad(forward(inputs).square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(layers.parameters()))
+
+    fast = training_forward(layers, TrainSettings(), CPU)
+    torch.testing.assert_close(second_order(fast), second_order(layers))
+
+
+def test_other_layers_run_as_they_are():
+    hooked = block(2, 4, 3)
+    hooked[0].register_forward_hook(lambda *_: None)
+    options = {"padding": 1}, {"stride": 2}, {"groups": 2}, {"bias": False}, {"dilation": 2}
+    for layers in (hooked, *(block(2, 4, 3, **option) for option in options)):
+        assert not is_sparse(
+            training_forward(layers, TrainSettings(), CPU)(torch.randn(1, 2, 9, 9))
+        )
+
+
+def images():
+    inputs = torch.randn(40, 1, 16, 16)
+    return Samples(inputs.__getitem__, torch.arange(40) % 3, torch.empty(40, 0))
+
+
+def change_of_weights(model, samples, **settings):
+    trained = copy.deepcopy(model).placed(CPU)
+    torch.manual_seed(1)
+    recipe = TrainSettings(batch_size=10, augment="crop-flip", **settings)
+    train_phase(Phase("train", trained, trained.parameters()), samples, recipe, 0.01, {})
+    pairs = zip(trained.parameters(), model.parameters(), strict=True)
+    return torch.cat([(after - before).detach().flatten() for after, before in pairs])
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({}, 1e-3),
+        ({"precision": "bfloat16"}, 0.2),
+        pytest.param({"kernels": "compiled"}, 1e-3, marks=pytest.mark.slow),
+        pytest.param({"kernels": "cuda-graphs"}, 1e-3, marks=pytest.mark.slow),
+    ],
+)
+def test_training_agrees_with_plain_pytorch(settings, tolerance):
+    model, samples = cnn([1, 16, 16], 3), images()
+    plain = change_of_weights(model, samples, kernels="torch")
+    error = (change_of_weights(model, samples, **settings) - plain).norm() / plain.norm()
+    assert error < tolerance
+    assert error > 1e-3 or "precision" not in settings
+
+
+def test_resident_data_gives_the_same_batches():
+    model, samples = cnn([1, 16, 16], 3), images()
+    assert torch.equal(*(change_of_weights(model, s) for s in (samples, resident(samples, CPU))))
+
+
+class Copies(TorchDispatchMode):
+    """Counts the copies to a device that would block."""
+
+    blocking = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._to_copy.default and args[0].is_cpu:
+            self.blocking += "device" in kwargs and not kwargs.get("non_blocking")
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("augment", ["none", "crop-flip", "affine"])
+def test_no_step_reads_a_value_back_or_waits_for_a_copy(monkeypatch, augment):
+    """The meta device stands in for a GPU: it holds no values, and refuses CPU operands."""
+    steps, device = [], torch.device("meta")
+
+    def unfused(self, weights, private, lr):
+        optimizer = torch.optim.SGD([*weights, *private], lr)
+        optimizer.register_step_post_hook(lambda *_: steps.append(1))
+        return optimizer
+
+    monkeypatch.setattr(TrainSettings, "build_optimizer", unfused)
+    model, dbe = cnn([1, 16, 16], 3).placed(device), Dbe(512, DbeSettings()).to(device)
+    dbe.begin(model, {"mean": torch.zeros(512)}, 0)
+    phase, samples = Phase("train", model, model.parameters(), [dbe]), resident(images(), device)
+    recipe = TrainSettings(batch_size=5, augment=augment, clip=None)
+    with Copies() as copies, pytest.raises(RuntimeError, match=r"item\(\)"):
+        train_phase(phase, samples, recipe, 0.1, {})
+    assert (len(steps), copies.blocking) == (8, 2)  # the order and the labels, once

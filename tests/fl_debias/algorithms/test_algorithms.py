@@ -1,0 +1,292 @@
+"""Each algorithm against NumPy, on a model small enough to differentiate numerically."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from bise_pruning.samples import Samples
+from clients.local.learner import Learner
+from fl_debias.algorithms.base import Update
+from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
+from fl_debias.algorithms.dbe import Consensus
+from fl_debias.algorithms.fedgen import NOISE, FedGenSettings, GeneratorTraining
+from fl_debias.base.tensors import WeightedMean, prefixed, section
+from fl_debias.config.layers import read_overrides
+from fl_debias.config.resolve import resolve
+from fl_debias.models.split import SplitModel
+from tests.support.runs import TRAINING_ONLY, run, same, weights
+
+RNG = np.random.default_rng(0)
+X, Y, LR = RNG.normal(size=(5, 3)), np.array([0, 1, 1, 0, 1]), 0.3
+BODY, HEAD, PRBM = "extractor.weight", "head.weight", "plugins/dbe/prbm"
+
+
+def random_weights():
+    return {BODY: RNG.normal(size=(4, 3)) / 2, HEAD: RNG.normal(size=(2, 4)) / 2}
+
+
+GLOBAL, OTHER, OFFSET, MEAN = (
+    random_weights(),
+    random_weights(),
+    RNG.normal(size=4),
+    RNG.normal(size=4),
+)
+
+
+def tensors(arrays):
+    return {name: torch.tensor(array).float() for name, array in arrays.items()}
+
+
+def features(w):
+    return X @ w[BODY].T
+
+
+def entropy(logits, labels=Y):
+    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), labels])
+
+
+def plain(w):
+    return entropy((features(w) + w.get(PRBM, 0)) @ w[HEAD].T)
+
+
+def distance(w):
+    return sum(((w[name] - GLOBAL[name]) ** 2).sum() for name in GLOBAL)
+
+
+def descend(w, loss, only=None):
+    """One step of gradient descent, by central differences."""
+    after = {name: value.copy() for name, value in w.items()}
+    for name in only or w:
+        for index in np.ndindex(w[name].shape):
+            nudge = np.zeros_like(w[name])
+            nudge[index] = 1e-6
+            rise = loss(w | {name: w[name] + nudge}) - loss(w | {name: w[name] - nudge})
+            after[name][index] -= LR * rise / 2e-6
+    return after
+
+
+def local_round(settings, private=None, broadcast=None, purpose="train"):
+    """The real client code: (shared weights, private state, reports) after full-batch steps."""
+    recipe = f"train.lr={LR} train.momentum=0 train.clip=null train.batch_size=5 {settings}"
+    model = SplitModel(nn.Linear(3, 4, bias=False), nn.Linear(4, 2, bias=False))
+    train = Samples(torch.tensor(X).float().__getitem__, torch.tensor(Y), torch.empty(5, 0))
+    config = resolve(
+        None, read_overrides(["data.name=mnist", "dbe.enabled=false", *recipe.split()])
+    )
+    client = SimpleNamespace(
+        name="a",
+        config=config,
+        run=SimpleNamespace(skeleton=model),
+        data=SimpleNamespace(train=train),
+    )
+    learner = Learner(client, tensors(GLOBAL), tensors(private or {}))
+    _, reports = learner.train(purpose, 1, broadcast or {})
+    return *learner.shared_and_private(), reports
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, tensors(expected), atol=2e-5, rtol=0)
+
+
+def test_fedavg():
+    shared, private, reports = local_round("")
+    assert_equal(shared, descend(GLOBAL, plain))
+    assert private == reports == {}
+
+
+@pytest.mark.parametrize(("form", "scale"), [("mse", 0.5 / 4), ("squared-norm", 1)])
+def test_two_dbe_steps(form, scale):
+    expected, running = GLOBAL | {PRBM: OFFSET}, np.zeros(4)
+    for _ in range(2):
+
+        def mean(w, earlier=running):
+            return 0.75 * earlier + 0.25 * features(w).mean(0)
+
+        running = mean(expected)
+        expected = descend(
+            expected, lambda w, mean=mean: plain(w) + 2 * scale * ((mean(w) - MEAN) ** 2).sum()
+        )
+
+    settings = f"dbe.enabled=true dbe.kappa=2 dbe.momentum=0.25 dbe.distance={form} train.epochs=2"
+    shared, private, reports = local_round(
+        f"{settings} dbe.consensus=every-round", {PRBM: OFFSET}, tensors({"dbe/mean": MEAN})
+    )
+    assert_equal(shared | private, expected)
+    assert list(private) == [PRBM]
+    assert_equal(reports, {"dbe/mean": running})
+
+
+def test_each_half_of_dbe_has_its_own_switch():
+    shared, private, _ = local_round("dbe.enabled=true dbe.mean_regularization=false")
+    assert_equal(shared | private, descend(GLOBAL | {PRBM: np.zeros(4)}, plain))
+    shared, private, reports = local_round(
+        "dbe.enabled=true dbe.prbm=false dbe.kappa=8", {}, tensors({"dbe/mean": MEAN})
+    )
+    assert_equal(
+        shared, descend(GLOBAL, lambda w: plain(w) + ((features(w).mean(0) - MEAN) ** 2).sum())
+    )
+    assert private == reports == {}
+
+
+@pytest.mark.parametrize("kind", ["running", "exact"])
+def test_the_warm_up_is_one_plain_epoch(kind):
+    *_, reports = local_round(
+        f"dbe.enabled=true dbe.client_mean={kind} train.epochs=3", purpose="warm-up"
+    )
+    seen_by = GLOBAL if kind == "running" else descend(GLOBAL, plain)
+    assert_equal(reports, {"dbe/mean": features(seen_by).mean(0)})
+
+
+def test_the_consensus_weighs_clients_by_size():
+    consensus = Consensus(1)
+    for size, mean in ((1, 4.0), (3, 8.0)):
+        consensus.collect(Update(size, {}, {"mean": torch.tensor([mean])}))
+    assert consensus.finish({})["mean"].tolist() == [7]
+
+
+def test_averaging_keeps_integer_buffers():
+    mean = WeightedMean()
+    mean.add({"var": torch.tensor(1.0), "batches": torch.tensor(2)}, 1)
+    mean.add({"var": torch.tensor(5.0), "batches": torch.tensor(7)}, 3)
+    torch.testing.assert_close(
+        mean.result(), {"var": torch.tensor(4.0), "batches": torch.tensor(6)}
+    )
+
+
+def test_fedprox():
+    expected = GLOBAL
+    for _ in range(2):
+        expected = descend(expected, lambda w: plain(w) + 1.5 / 2 * distance(w))
+    assert_equal(local_round("algorithm.name=fedprox algorithm.mu=1.5 train.epochs=2")[0], expected)
+
+
+def test_moon():
+    def cosine(a, b):
+        return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+    def loss(w):
+        pair = np.stack([cosine(features(w), features(v)) for v in (GLOBAL, OTHER)], axis=1)
+        return plain(w) + 2 * entropy(pair / 0.5, np.zeros(5, int))
+
+    previous = "plugins/contrastive/previous.weight"
+    shared, private, _ = local_round(
+        "algorithm.name=moon algorithm.mu=2 algorithm.temperature=0.5", {previous: OTHER[BODY]}
+    )
+    assert_equal(shared, descend(GLOBAL, loss))
+    assert torch.equal(private[previous], shared[BODY])
+
+
+def test_fedgen_on_a_client():
+    # A generator that ignores its noise, and a federation that has only label 1.
+    state = GeneratorTraining(nn.Linear(4, 2), FedGenSettings()).initial_state()
+    state["generator/layers.0.weight"][:, :NOISE] = 0
+    first, shift, second, last = (t.double().numpy() for t in state.values())
+    generated = second @ np.maximum(first[:, NOISE + 1] + shift, 0) + last
+    broadcast = prefixed("fedgen", state | {"frequencies": torch.tensor([0.0, 1.0])})
+
+    shared, _, reports = local_round("algorithm.name=fedgen algorithm.mu=3", {}, broadcast)
+    assert_equal(
+        shared, descend(GLOBAL, lambda w: plain(w) + 3 * entropy(generated[None] @ w[HEAD].T, [1]))
+    )
+    assert_equal(reports, {"fedgen/frequencies": np.array([0.4, 0.6])})
+
+
+def test_fedgen_on_the_server_follows_the_larger_client():
+    server, head = GeneratorTraining(nn.Linear(4, 2), FedGenSettings()), tensors(GLOBAL)[HEAD]
+    server.collect(Update(3, {HEAD: head}, {"frequencies": torch.tensor([1.0, 0.0])}))
+    server.collect(Update(1, {HEAD: -head}, {"frequencies": torch.tensor([0.0, 1.0])}))
+    state = server.finish(server.initial_state())
+    assert state["frequencies"].tolist() == [0.75, 0.25]
+    server.generator.load_state_dict(section("generator", state))
+    generated, labels = server.generator(torch.ones(2), 100, None)
+    assert torch.equal((generated @ head.T).argmax(1), labels)
+
+
+def test_fedper():
+    shared, private, _ = local_round("algorithm.name=fedper", {f"model/{HEAD}": OTHER[HEAD]})
+    expected = descend(GLOBAL | {HEAD: OTHER[HEAD]}, plain)
+    assert_equal(shared, {BODY: expected[BODY]})
+    assert_equal(private, {f"model/{HEAD}": expected[HEAD]})
+
+
+def test_fedrep():
+    shared, private, _ = local_round("algorithm.name=fedrep")
+    expected = descend(descend(GLOBAL, plain, [HEAD]), plain, [BODY])
+    assert_equal(shared, {BODY: expected[BODY]})
+    assert_equal(private, {f"model/{HEAD}": expected[HEAD]})
+
+
+def test_ditto():
+    def stored(w):
+        return {f"plugins/personal/model.{name}": value for name, value in w.items()}
+
+    shared, private, _ = local_round("algorithm.name=ditto algorithm.mu=0.8", stored(OTHER))
+    assert_equal(shared, descend(GLOBAL, plain))
+    assert_equal(private, stored(descend(OTHER, lambda w: plain(w) + 0.4 * distance(w))))
+
+
+def test_local():
+    shared, private, _ = local_round("algorithm.name=local", prefixed("model", OTHER))
+    assert shared == {}
+    assert_equal(private, prefixed("model", descend(OTHER, plain)))
+
+
+@pytest.fixture(scope="module")
+def fedavg(tmp_path_factory):
+    return weights(run(tmp_path_factory.mktemp("fedavg"), *TRAINING_ONLY, "dbe.enabled=false"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "term"),
+    [
+        ("algorithm.name=fedprox dbe.enabled=false", "algorithm.mu"),
+        ("algorithm.name=moon dbe.enabled=false", "algorithm.mu"),
+        ("algorithm.name=fedgen dbe.enabled=false", "algorithm.mu"),
+        ("dbe.prbm=false", "dbe.kappa"),
+    ],
+)
+def test_with_its_term_at_zero_an_algorithm_is_exactly_fedavg(fedavg, tmp_path, settings, term):
+    assert same(
+        weights(run(tmp_path / "off", *TRAINING_ONLY, *settings.split(), f"{term}=0")), fedavg
+    )
+    assert not same(
+        weights(run(tmp_path / "on", *TRAINING_ONLY, *settings.split(), f"{term}=1")), fedavg
+    )
+
+
+@pytest.mark.parametrize(
+    "settings", ["algorithm.name=ditto", "dbe.enabled=false calibration.enabled=true"]
+)
+def test_personalisation_leaves_the_global_model_as_fedavgs(fedavg, tmp_path, settings):
+    assert same(weights(run(tmp_path, *TRAINING_ONLY, *settings.split())), fedavg)
+
+
+def test_a_kept_optimiser_makes_rounds_equal_to_epochs(tmp_path):
+    common = (
+        *TRAINING_ONLY,
+        "clients=1",
+        "dbe.enabled=false",
+        "train.batch_size=5000",
+        "train.optimizer=adam",
+        "train.lr=1e-3",
+    )
+    epochs = weights(run(tmp_path / "epochs", *common, "rounds=1", "train.epochs=3"))
+    kept = weights(run(tmp_path / "kept", *common, "train.keep_optimizer=true"))
+    fresh = weights(run(tmp_path / "fresh", *common))
+    assert (
+        (kept[HEAD] - epochs[HEAD]).abs().max()
+        < 1e-5
+        < 1e-3
+        < (fresh[HEAD] - epochs[HEAD]).abs().max()
+    )
+
+
+@pytest.mark.parametrize("balance", [None, torch.tensor([5.0, 1, 1, 9])])
+def test_calibration_finds_the_clients_label_odds_however_the_bias_is_balanced(balance):
+    model = SplitModel(nn.Identity(), nn.Linear(4, 2))
+    samples = Samples(torch.zeros(4, 4).__getitem__, torch.tensor([1, 1, 1, 0]), torch.empty(4, 0))
+    offset = calibrate(model, samples, torch.zeros(4), CalibrationSettings(), balance)
+    assert model.head(offset).detach().diff().exp().item() == pytest.approx(3, rel=0.01)

@@ -1,0 +1,161 @@
+"""The product through real Flower and Ray processes."""
+
+import io
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+from flwr.cli.build import build_fab_from_disk
+
+from fl_debias.base import storage
+from fl_debias.commands.apps import APP
+from fl_debias.folders.run import RunFolder
+from fl_debias.launch.processes import ProcessTree
+from fl_debias.launch.simulation import start_superlink
+from tests.support.commands import Command
+from tests.support.runs import QUICK, finish, private_state, same, weights
+from tests.test_docs import write_examples
+
+ROOT = Path(__file__).parents[3]
+
+
+def assert_same_run(folder, finished):
+    assert all(
+        same(weights(folder, stage), weights(finished, stage))
+        for stage in finished.summary()["stages"]
+    )
+    assert same(private_state(folder), private_state(finished))
+    assert folder.summary()["stages"] == finished.summary()["stages"]
+
+
+def test_two_workers_on_loopback_give_the_in_process_grids_weights(finished, tmp_path):
+    folder = RunFolder(tmp_path / 'a "quoted" run\'s folder')
+    command = Command("run", "demo", *QUICK, "workers=2", "--out", folder.path)
+    command.wait_for(folder.rounds_done)
+    addresses = {
+        address.ip
+        for process in command.descendants
+        if process.is_running()
+        for connection in process.net_connections()
+        for address in filter(None, (connection.laddr, connection.raddr))
+    }
+    output = command.finish()
+    assert "127.0.0.1" in addresses
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert_same_run(folder, finished)
+    assert "fine-tuned" in output
+    assert command.survivors() == []
+    assert list(command.home.iterdir()) == []
+
+
+def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    interrupted = Command("run", "demo", *QUICK, "workers=1", "--out", folder.path)
+    interrupted.wait_for(folder.rounds_done)
+    interrupted.process.send_signal(signal.SIGINT)
+    interrupted.finish(status=130)
+    assert interrupted.survivors() == []
+    assert folder.summary()["status"] == "interrupted"
+
+    killed = Command("resume", folder.path)
+    killed.wait_for((folder.checkpoints / "search").exists)
+    killed.process.kill()
+    killed.finish(status=-signal.SIGKILL)
+    psutil.wait_procs(killed.descendants, timeout=30)  # the reaper acts once the launcher is gone
+    assert killed.survivors() == []
+    assert folder.summary()["status"] == "running"
+    Command("resume", folder.path).finish()
+    assert_same_run(folder, finished)
+
+
+def test_every_algorithm_runs_and_a_failure_has_a_true_status(tmp_path):
+    own_algorithm, own_model = write_examples(tmp_path)
+    names = "fedprox", "moon", "fedgen", "fedper", "fedrep", "ditto", "local"
+    cases = [
+        *(f"algorithm.name={name}" for name in names),
+        " ".join(own_algorithm + own_model),
+        "train.lr=1e12 train.clip=null",
+    ]
+    small = (
+        "rounds=2",
+        "clients=2",
+        "workers=1",
+        "model.width=0.25",
+        "bise.enabled=false",
+        "analysis=false",
+    )
+    output = Command(
+        "compare", "demo", *small, *(f"--case={case}" for case in cases), "--out", "grid"
+    ).finish(status=1)
+    assert "1 of 9 runs failed" in output
+    assert "loss diverged" in output
+
+    folders = [RunFolder(path) for path in tmp_path.glob("grid/algorithm*/seed-0")]
+    assert [folder.summary()["status"] for folder in folders] == ["completed"] * 8
+    for folder in folders:
+        if folder.config().algorithm.name in names:
+            twin = finish(
+                RunFolder.create(tmp_path / folder.config().algorithm.name, folder.config())
+            )
+            assert same(weights(folder), weights(twin))
+            assert same(private_state(folder), private_state(twin))
+
+
+def test_plain_flwr_run_uses_the_nodes_present_and_refuses_to_wait_for_more(tmp_path):
+    settings = " ".join(word for word in QUICK if not word.startswith("clients"))
+    with ProcessTree(tmp_path / "log") as tree:
+        start_superlink(tree)
+        for extra in ("", "clients=3"):
+            tree.start(
+                ["flwr", "run", str(ROOT), "--stream", "-c", f"settings='{settings} {extra}'"]
+            ).wait(300)
+    (folder,) = map(RunFolder, tmp_path.glob("runs/*"))
+    assert (folder.summary()["status"], folder.config().clients) == ("completed", 2)
+    assert "needs 3 clients, but the federation has 2" in tree.log.read_text()
+
+
+def test_the_bundle_holds_all_the_code_and_no_results(tmp_path):
+    for name in APP.packages:
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    code = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    for name in ("pyproject.toml", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "results").mkdir()
+    (tmp_path / "results" / "summary.json").write_text("{}")
+    bundled = set(zipfile.ZipFile(io.BytesIO(build_fab_from_disk(tmp_path))).namelist())
+    assert bundled - {"pyproject.toml", ".info/CONTENT"} == code
+
+
+@pytest.mark.parametrize("package", APP.packages)
+def test_importing_a_package_does_not_load_torch(package):
+    script = f"import sys, {package}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.slow
+def test_kill_9_of_every_process_in_each_phase_changes_nothing(finished, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+
+    def is_in(phase):
+        with suppress(storage.UnreadableFile):
+            now = storage.read_json(folder.progress_file)
+            return now["phase"] == phase and (now["done"] or phase == "warm-up")
+        return False
+
+    words = ("run", "demo", *QUICK, "--out", folder.path)
+    for phase in ("warm-up", "train", "search", "finetuned"):
+        command = Command(*words)
+        command.wait_for(partial(is_in, phase))
+        command.signal_all(signal.SIGKILL)
+        command.finish(status=-signal.SIGKILL)
+        assert storage.read_json(folder.progress_file)["phase"] == phase
+        words = ("resume", folder.path)
+    Command(*words).finish()
+    assert_same_run(folder, finished)

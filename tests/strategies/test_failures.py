@@ -1,0 +1,184 @@
+"""Runs that go wrong: they stop with their cause, and resume to the very same weights."""
+
+import errno
+import os
+import shutil
+
+import pytest
+import torch
+from flwr.app import Error, Message
+
+from clients import handlers
+from fl_debias.base import storage
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.commands.runs import reopen_to_resume
+from fl_debias.folders.run import RunFolder
+from fl_debias.protocol.wire import Packer, unpack
+from tests.support.runs import (
+    QUICK,
+    TRAINING_ONLY,
+    finish,
+    prepare,
+    private_state,
+    run,
+    same,
+    weights,
+)
+
+
+class Crash(Exception):
+    pass
+
+
+def on_reply(route, number, act):
+    """Apply `act` to the so-manyth reply on a route; the client has done its work by then."""
+    seen = 0
+
+    def intercept(message, reply):
+        nonlocal seen
+        seen += message.metadata.message_type == route
+        return (
+            act(message, reply)
+            if seen == number and message.metadata.message_type == route
+            else reply
+        )
+
+    return intercept
+
+
+def crash(message, reply):
+    raise Crash
+
+
+def stopped(tmp_path, route="train.round", number=8):
+    folder = prepare(tmp_path / "run", *QUICK)
+    with pytest.raises(Crash):
+        finish(folder, on_reply(route, number, crash))
+    return folder
+
+
+def assert_finishes_as(folder, finished):
+    finish(folder)
+    assert same(weights(folder, "finetuned"), weights(finished, "finetuned"))
+    assert same(private_state(folder), private_state(finished))
+    assert folder.summary()["stages"] == finished.summary()["stages"]
+    assert [(r["phase"], r["round"], r.get("loss")) for r in folder.metrics()] == [
+        (r["phase"], r["round"], r.get("loss")) for r in finished.metrics()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("route", "number"),
+    [
+        ("query.describe", 1),
+        ("train.warm_up", 2),
+        ("train.round", 6),
+        ("train.search", 11),
+        ("evaluate.stage", 5),
+        ("train.retrain", 5),
+    ],
+)
+def test_a_crash_after_a_client_saved_and_before_its_reply_arrived(
+    finished, tmp_path, route, number
+):
+    assert_finishes_as(stopped(tmp_path, route, number), finished)
+
+
+def test_a_truncated_checkpoint_falls_back_by_a_round(finished, tmp_path):
+    folder = stopped(tmp_path)
+    os.truncate(max((folder.checkpoints / "train").iterdir()), 1000)
+    assert_finishes_as(folder, finished)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(finished, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    folder = stopped(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
+        finish(
+            folder,
+            on_reply("train.round", 1, lambda _, reply: patch.setattr(os, "fsync", full) or reply),
+        )
+    assert not list(folder.path.rglob("*.partial"))
+    assert_finishes_as(folder, finished)
+
+
+def test_lost_private_state_is_never_reset(tmp_path):
+    folder = stopped(tmp_path)
+    shutil.rmtree(folder.clients / "1")
+    with pytest.raises(RunError, match="Client '1': its private state from round 2 is gone"):
+        finish(folder)
+
+
+def test_changed_data_is_noticed(tmp_path):
+    folder = stopped(tmp_path)
+    folder.config_file.write_text(folder.config_file.read_text().replace("rho: 0.95", "rho: 0.9"))
+    with pytest.raises(UserError, match="data has changed"):
+        finish(folder)
+
+
+def test_extending_a_run_equals_running_longer(finished, tmp_path):
+    folder = run(tmp_path, *QUICK, "rounds=2")
+    assert not reopen_to_resume(folder, {})
+    with pytest.raises(UserError, match="2 are already done"):
+        reopen_to_resume(folder, {"rounds": "1"})
+    assert reopen_to_resume(folder, {"rounds": "3"})
+    assert_finishes_as(folder, finished)
+    assert RunFolder(tmp_path / "earlier" / "1").summary()["rounds"] == 2
+
+
+def tampering(change):
+    def act(message, reply):
+        packet = unpack(reply.content)
+        change(packet.sections)
+        return Message(Packer().pack(packet), reply_to=message)
+
+    return act
+
+
+FAULTS = {
+    "no reply within": lambda message, reply: None,
+    "node is gone": lambda message, reply: Message(Error(3, "The node is gone."), reply_to=message),
+    "NaN": tampering(lambda sections: sections["model"]["head.bias"][3].fill_(torch.nan)),
+    "has shape": tampering(lambda sections: sections["model"].update({"head.bias": torch.ones(2)})),
+    "impossible": tampering(lambda sections: sections["counts"]["personal"].add_(10**6)),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_too_few_replies_fail_the_round_and_keep_the_last_checkpoint(tmp_path, cause):
+    folder = prepare(tmp_path, *TRAINING_ONLY, "timeout=0.05")
+    with pytest.raises(RunError, match=f"Round 2 of 'train' has too few replies.*{cause}"):
+        finish(folder, on_reply("train.round", 5, FAULTS[cause]))
+    assert folder.rounds_done() == 1
+
+
+def test_within_the_quorum_a_bad_reply_is_only_left_out(tmp_path):
+    folder = run(
+        tmp_path, *TRAINING_ONLY, "quorum=0.6", intercept=on_reply("train.round", 5, FAULTS["NaN"])
+    )
+    assert [row["clients"] for row in folder.metrics() if row["phase"] == "train"] == [3, 2, 3]
+    assert all(tensor.isfinite().all() for tensor in weights(folder).values())
+
+
+@pytest.mark.parametrize("recipe", ["train.lr=1e12 train.clip=null", "train.lr=100"])
+def test_a_diverged_loss_is_named(tmp_path, recipe):
+    with pytest.raises(RunError, match=r"loss diverged.*train\.lr"):
+        run(tmp_path, *TRAINING_ONLY, *recipe.split())
+
+
+def test_an_exceptions_text_stays_on_the_client(tmp_path, monkeypatch):
+    def careless(client, request):
+        raise ValueError("patient 4711")
+
+    monkeypatch.setitem(handlers.HANDLERS, "train.round", careless)
+    with pytest.raises(RunError, match="ValueError") as failure:
+        run(tmp_path, *TRAINING_ONLY)
+    assert "4711" not in str(failure.value)
+
+
+def test_a_file_from_a_later_release_is_refused(tmp_path):
+    (tmp_path / "later.json").write_text('{"format": 2}')
+    with pytest.raises(RunError, match="upgrade"):
+        storage.read_json(tmp_path / "later.json")
