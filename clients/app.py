@@ -1,26 +1,33 @@
-"""The ClientApp. Flower imports it before it starts Ray, so PyTorch waits for a message."""
+"""The ClientApp. Flower imports it before it starts Ray, so PyTorch waits for an order."""
 
-from flwr.app import Context, Message
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fl_debias.launch.environment import confine_foreign_simulation
-
-ACTIONS = {
-    "query": ("identify", "describe", "count", "infer_bias"),
-    "train": ("warm_up", "round", "identifier", "search", "retrain"),
-    "evaluate": ("stage",),
-}
 
 confine_foreign_simulation()
 app = ClientApp()
 
 
+@app.query("identify")
+def identify(message: Message, context: Context) -> Message:
+    node = ConfigRecord({"num-partitions": context.node_config.get("num-partitions", 0)})
+    return Message(RecordDict({"node": node}), reply_to=message)
+
+
+@app.query()
+@app.train()
+@app.evaluate()
 def answer(message: Message, context: Context) -> Message:
     from clients import handlers
+    from clients.node.simulated import WORKER
+    from clients.node.site import SiteNode
+    from fl_debias.protocol.envelopes import Order
+    from fl_debias.protocol.wire import from_records, to_records
 
-    return handlers.answer(message, context)
-
-
-for category, actions in ACTIONS.items():
-    for action in actions:
-        getattr(app, category)(action)(answer)
+    own = context.node_config
+    node = WORKER if "partition-id" in own and "data-path" not in own else SiteNode(dict(own))
+    names = message.content.config_records["clients"]["names"]
+    assert isinstance(names, list)
+    reply = handlers.answer(node, from_records(Order, message.content), list(map(str, names)))
+    return Message(to_records(reply), reply_to=message)

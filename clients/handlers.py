@@ -1,70 +1,91 @@
-"""Every message that a client answers, and what it may say when it cannot."""
+"""Every order that a client answers, and what it may say when it cannot."""
 
 import logging
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from flwr.app import Context, Error, Message
 
 from bise_pruning.errors import BiseError
-from clients import evaluation, masks, training
-from clients.node.client import Client
+from clients.node.client import Client, Node
 from clients.node.memory import advice, is_out_of_memory
-from clients.node.simulated import simulated_clients
-from clients.node.site import Site
+from clients.phases import finetune, identifier, scoring, search, startup, training
 from fl_debias.base.errors import RunError, UserError
+from fl_debias.base.tensors import prefixed
 from fl_debias.data.inputs.images import UnreadableImage
-from fl_debias.folders.deployment import NodeConfig
-from fl_debias.protocol.wire import BAD_DATA, Packer, Packet, unpack
+from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
+from fl_debias.protocol.finetune import Finetune
+from fl_debias.protocol.identifier import InferBias, TrainIdentifier
+from fl_debias.protocol.requests import A, Question, Request
+from fl_debias.protocol.scoring import OwnFigures, Score
+from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
+from fl_debias.protocol.startup import CountGroups, Describe
+from fl_debias.protocol.sums import S, encode
+from fl_debias.protocol.training import OwnUpdate, Train, WarmUp
 
-Handler = Callable[[Client, Packet], Packet]
-HANDLERS: dict[str, Handler] = {
-    "query.describe": training.describe,
-    "query.count": training.count,
-    "train.warm_up": training.warm_up,
-    "train.round": training.train,
-    "train.identifier": training.train_identifier,
-    "query.infer_bias": masks.infer_bias,
-    "train.search": masks.search,
-    "train.retrain": masks.retrain,
-    "evaluate.stage": evaluation.evaluate,
-}
-log = logging.getLogger(__name__)
+HANDLERS: dict[str, tuple[type[Any], Callable[[Client, Any], Any]]] = {}
+log = logging.getLogger("flwr.fl_debias")
 
 
-def answer(message: Message, context: Context) -> Message:
-    if message.metadata.message_type == "query.identify":
-        known = {key: context.node_config.get(key) for key in ("partition-id", "num-partitions")}
-        return Message(Packer().pack(Packet(known)), reply_to=message)
-    try:
-        request = unpack(message.content)
-        route = message.metadata.message_type
-        client = _client(request.fields["briefing"], context, route)
-        torch.set_num_threads(client.config.threads)
-        reply = HANDLERS[route](client, request)
-    except UnreadableImage as error:
+def adds(kind: type[Request[S]], handler: Callable[[Client, Any], S]) -> None:
+    HANDLERS[kind.__name__] = kind, handler
+
+
+def discloses(kind: type[Question[A]], handler: Callable[[Client, Any], A]) -> None:
+    HANDLERS[kind.__name__] = kind, handler
+
+
+adds(CountGroups, startup.count)
+adds(TrainIdentifier, identifier.train)
+adds(InferBias, identifier.infer_bias)
+adds(WarmUp, training.warm_up)
+adds(Train, training.train)
+adds(TrainProbes, search.train_probes)
+adds(MaskGradient, search.gradient)
+adds(MaskEpoch, search.epoch)
+adds(ValidateMasks, search.validate)
+adds(Finetune, finetune.finetune)
+adds(Score, scoring.score)
+discloses(Describe, startup.describe)
+discloses(OwnUpdate, training.own_update)
+discloses(OwnFigures, scoring.own_figures)
+
+
+def answer(node: Node, order: Order, names: Sequence[str], debug: bool = False) -> Reply:
+    """One reply for all these clients. With `debug`, an unexpected exception is passed on."""
+    kind, handler = HANDLERS[order.kind]
+    asked, reply = unpack(kind, order.fields, order.tensors), Reply()
+    for name in names:
+        try:
+            client = node.client(order.briefing, name, has_begun=asked.category != "query")
+            torch.set_num_threads(client.config.threads)
+            own = handler(client, asked)
+            if isinstance(asked, Request):
+                words = encode(own, asked.layout(client.run.schema), order.among)
+                reply.tensors["sums"] = words.add_(reply.tensors.get("sums", 0))
+            else:
+                fields, tensors = pack(own)
+                reply.tensors.update(prefixed(str(len(reply.answers)), tensors))
+                reply.answers[name] = fields
+        except Exception as error:
+            reply.failures[name] = _known_failure(error, order.kind) or _unexpected(
+                error, name, debug
+            )
+    return reply
+
+
+def _known_failure(error: Exception, kind: str) -> Failure | None:
+    if isinstance(error, UnreadableImage):
         log.error("%s", error)  # a file's name may be a patient's
-        return Message(Error(0, "one of its images cannot be read; see its log."), reply_to=message)
-    except UserError as error:
-        return Message(Error(BAD_DATA, str(error)), reply_to=message)
-    except (RunError, BiseError) as error:
-        return Message(Error(0, str(error)), reply_to=message)
-    except Exception as error:
-        if is_out_of_memory(error):
-            return Message(Error(0, advice(message.metadata.message_type)), reply_to=message)
-        # Any other exception's text may quote data, so it stays in this node's log.
-        log.exception("A message could not be answered")
-        return Message(
-            Error(0, f"it raised {type(error).__name__}; see its log."), reply_to=message
-        )
-    return Message(Packer().pack(reply), reply_to=message)
+        return Failure("one of its images cannot be read; see its log.")
+    if isinstance(error, UserError | RunError | BiseError):
+        return Failure(str(error), is_bad_data=isinstance(error, UserError))
+    return Failure(advice(kind)) if is_out_of_memory(error) else None
 
 
-def _client(briefing: str, context: Context, route: str) -> Client:
-    node = context.node_config
-    if "partition-id" in node and "data-path" not in node:
-        return simulated_clients(briefing)[int(node["partition-id"])]
-    site = Site(briefing, NodeConfig.of(dict(node), Path.cwd()))
-    site.require_same_data(has_begun=not route.startswith("query."))
-    return site
+def _unexpected(error: Exception, name: str, debug: bool) -> Failure:
+    """Its text may quote data, so it stays in this node's log."""
+    log.exception("An order could not be answered")
+    if debug:
+        raise RunError(f"Client '{name}' raised {error!r}") from error
+    return Failure(f"it raised {type(error).__name__}; see its log.")

@@ -29,6 +29,8 @@ from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.models.split import SplitModel
 
+_read: dict[str, Mapping[str, Shard]] = {}
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -58,8 +60,22 @@ class Survey:
         return text.getvalue()
 
 
+def shards_of(config: Config) -> Mapping[str, Shard]:
+    """Each simulated client's rows. A process reads them once, until `forget_data`."""
+    key = config.model_dump_json(include={"data", "partition", "seed"})
+    if key not in _read or config.clients not in (None, len(_read[key])):
+        forget_data()
+        _read[key] = simulate(config.data, config.partition, config.clients, config.seed)
+    return _read[key]
+
+
+def forget_data() -> None:
+    _read.clear()
+
+
 def survey(config: Config) -> Survey:
-    shards = simulate(config.data, config.partition, config.clients, config.seed)
+    forget_data()  # the files may have changed since this process last saw them
+    shards = shards_of(config)
     config = config.model_copy(update={"clients": len(shards)})
     if config.late_clients >= len(shards):
         raise UserError(f"late_clients={config.late_clients} leaves no client to train.")
@@ -138,11 +154,11 @@ def require_prunable(
 def operator_data(config: Config, schema: Schema) -> ClientData:
     """What central BISE works on: the operator's own data, or a simulation's clients pooled."""
     if config.bise.data_path is None:
-        shards = list(simulate(config.data, config.partition, config.clients, config.seed).values())
+        shards = list(shards_of(config).values())
         return pooled(shards[: len(shards) - config.late_clients]).encode(schema)
-    shard = single_shard(
-        config.data.model_copy(update={"path": config.bise.data_path}), config.seed
-    )
+    # The clients do the testing, so the operator holds out no rows for it.
+    data = config.data.model_copy(update={"path": config.bise.data_path, "test": 0})
+    shard = single_shard(data, config.seed)
     own = agree({"operator": shard.describe()}, config.data)
     strangers = set(own.labels) - set(schema.labels)
     for name, values in own.biases.items():

@@ -1,101 +1,90 @@
-"""What every phase of a run on the server shares: its folder, federation, schema and counts."""
+"""What every phase of a run on the server shares, and the models that pass between them."""
 
 import logging
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
+from bise_pruning.structure import Plan, Structure
 from fl_debias.base import storage
-from fl_debias.base.errors import UserError
-from fl_debias.data.agreement import agree
-from fl_debias.data.dataset import natural_order
+from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
 from fl_debias.folders.metrics_log import MetricsLog
 from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
-from fl_debias.preflight import require_runnable
-from fl_debias.protocol.wire import Packet
-from strategies.checks import BadReply, require_tensors
-from strategies.federation import Federation
-from strategies.nodes import wait_for_sites
+from strategies.federation.federation import Federation
+from strategies.operator import Operator
 
-log = logging.getLogger("flwr")
+log = logging.getLogger("flwr.fl_debias")
+
+
+@dataclass(frozen=True)
+class Made:
+    """A stage's model."""
+
+    model: SplitModel
+    plan: Plan = field(default_factory=dict)  # what pruning cut from the architecture
+    found: tuple[Structure, Tensor] | None = None  # the search's mask, and what it is a mask of
 
 
 class Session:
-    def __init__(self, federation: Federation) -> None:
-        self.federation, self.config = federation, federation.config
-        self.folder = folder = federation.folder
-        board = folder.path / "tensorboard" if self.config.tensorboard else None
-        self.metrics = MetricsLog(folder.metrics_file, board)
-        self._last_logged = 0.0
+    # From start-up on:
+    members: list[str]  # the clients that train, largest first
+    late: list[str]
+    counts: Tensor  # the members' training rows, by label and the bias that BISE works with
+    debiasers: list[str]  # the members behind those counts
+    operator: Operator | None = None  # where BISE is central
 
-        # What real sites said at the start lets the run resume while some of them are away.
-        known = storage.read_json(folder.sites_file) if folder.sites_file.exists() else {}
-        quorum = None if known else 1
-        if sites := self.config.sites:
-            wait_for_sites(
-                federation.grid,
-                sites,
-                bool(known),
-                lambda n: self.show_progress("sites", n, len(sites)),
-            )
-        descriptions = known.get("descriptions", {}) | self.federation.introduce(quorum)
-        names = natural_order(descriptions)
-        self.schema = agree({name: descriptions[name] for name in names}, self.config.data)
-        self.federation.brief(self.schema)
-        self.sizes: dict[str, list[int]] = {name: descriptions[name]["sizes"] for name in names}
-        self.late = names[len(names) - self.config.late_clients :]
-        # The order of every exchange, and so of every sum.
-        self.everyone = sorted(names, key=lambda name: -self.sizes[name][0])
-        self.members = [name for name in self.everyone if name not in self.late]
-        if known:
-            self.counts = {name: torch.tensor(known["counts"][name]) for name in self.members}
-        else:
-            self.counts = self.ask_counts("query.count", Packet(), self.schema.group_shape, 1)
-        total = torch.stack(list(self.counts.values())).sum(0)
-        if sites:  # a simulation was checked before Flower started
-            require_runnable(self.config, self.schema, self.sizes, total)
-        self._record_roster(total)
-        if sites and not known:
-            counts = {name: table.tolist() for name, table in self.counts.items()}
-            storage.write_json(folder.sites_file, {"descriptions": descriptions, "counts": counts})
-
-    def ask_counts(
-        self, route: str, request: Packet, shape: tuple[int, ...], quorum: float | None = None
-    ) -> dict[str, Tensor]:
-        """Each member's training rows by group."""
-
-        def check(name: str, reply: Packet) -> None:
-            require_tensors(reply, "counts", {"train": shape})
-            counts = reply.sections["counts"]["train"]
-            if counts.sum() != self.sizes[name][0] or (counts < 0).any():
-                raise BadReply("its group counts are impossible.")
-
-        requests = dict.fromkeys(self.members, request)
-        replies = self.federation.ask(route, requests, "Counting", check, quorum)
-        return {name: reply.sections["counts"]["train"] for name, reply in replies}
+    def __init__(self, federation: Federation, on_progress: Callable[[], None]) -> None:
+        self.federation, self.config, self.folder = federation, federation.config, federation.folder
+        board = self.folder.path / "tensorboard" if self.config.tensorboard else None
+        self.metrics = MetricsLog(self.folder.metrics_file, board)
+        self.versions: dict[str, int] = {}  # of each client's private state, after training
+        self.made: dict[str, Made] = {}
+        self._on_progress, self._last_logged = on_progress, 0.0
 
     def initial_model(self) -> SplitModel:
-        return build_model(self.config.model, self.schema, self.config.seed)
+        return build_model(self.config.model, self.federation.schema, self.config.seed)
+
+    def run_rounds(
+        self,
+        name: str,
+        rounds: int,
+        start: Checkpoint,
+        advance: Callable[[Checkpoint, str], dict[str, float]],
+    ) -> Checkpoint:
+        """Do the rounds that are still to do, and checkpoint each.
+
+        `advance` changes the checkpoint by its round, and returns the round's metrics. It is
+        also given the round's name, for messages.
+        """
+        checkpoints = Checkpoints(self.folder.checkpoints / name)
+        now, before = checkpoints.latest() or start, self._costs()
+        while now.round < rounds:
+            self.show_progress(name, now.round, rounds)
+            now.round += 1
+            metrics = advance(now, f"Round {now.round} of '{name}'")
+            # From here to here, so that the rounds add up to the phase, checkpoints included.
+            costs = self._costs()
+            self.metrics.record(name, now.round, metrics | {k: costs[k] - before[k] for k in costs})
+            self.metrics.write()
+            checkpoints.save(now)
+            before = costs
+        self.show_progress(name, rounds, rounds)
+        return now
 
     def show_progress(self, phase: str, done: int, total: int) -> None:
-        storage.write_json(
-            self.folder.progress_file, {"phase": phase, "done": done, "total": total}
-        )
+        progress = {"phase": phase, "done": done, "total": total}
+        storage.write_json(self.folder.progress_file, progress, durable=False)
+        self._on_progress()
         if done == total or time.monotonic() - self._last_logged > 2:
             self._last_logged = time.monotonic()
             log.info("%s: %d of %d", phase, done, total)
 
-    def _record_roster(self, counts: Tensor) -> None:
-        roster = {"schema": asdict(self.schema), "sizes": self.sizes, "counts": counts.tolist()}
-        path = self.folder.roster_file
-        if not path.exists():
-            storage.write_json(path, roster)
-        elif changed := [
-            key for key, value in storage.read_json(path).items() if roster[key] != value
-        ]:
-            raise UserError(
-                f"The clients' data has changed since this run began (its {changed[0]})."
-            )
+    def _costs(self) -> dict[str, float]:
+        return {
+            "seconds": time.perf_counter(),
+            "server_serialisation_seconds": self.federation.transport.serialisation_seconds,
+            "bytes": self.federation.bytes_sent,
+        }

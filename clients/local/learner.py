@@ -5,7 +5,8 @@ from torch import Tensor
 
 from clients.local.trainer import train_phase
 from clients.node.client import Client
-from fl_debias.algorithms.base import Algorithm
+from fl_debias.algorithms.base import Algorithm, Phase, Plugin
+from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.algorithms.registry import client_plugins
 from fl_debias.base import seeds
 from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
@@ -20,7 +21,7 @@ class Learner:
         self.algorithm = Algorithm(None) if plain else self.config.algorithm.build()
         self.model = client.run.skeleton.eval()
         self.model.load_state_dict(weights | section("model", private))
-        with seeds.seeded(self.config.seed, client.name, "plug-ins"):
+        with client.seeded("plug-ins"):
             self.plugins = (
                 {} if plain else client_plugins(self.algorithm, self.config.dbe, self.model)
             )
@@ -29,18 +30,31 @@ class Learner:
                 plugin.load_state_dict(state)
         self.moments = section("optimizer", private)
 
-    def train(self, purpose: str, round_: int, broadcast: Tensors) -> tuple[float, Tensors]:
+    def train(self, round_: int, broadcast: Tensors) -> tuple[float, Tensors]:
         """One round's local work. Returns the loss, and the plug-ins' reports to the server."""
-        config, samples = self.config, self.client.data.train
-        context = (config.seed, self.client.name, round_, purpose)
-        phases = self.algorithm.phases(self.model, self.plugins)
-        settings, active = config.train, self.plugins
-        if purpose != "train":  # the warm-up and the identifier: one plain epoch
-            settings = settings.model_copy(update={"epochs": 1, "keep_optimizer": False})
-            active = {k: v for k, v in active.items() if k == "dbe"}
-            phases = Algorithm(None).phases(self.model, active)
-        lr = settings.rate(round_, config.rounds) if purpose == "train" else settings.lr
+        settings, phases = self.config.train, self.algorithm.phases(self.model, self.plugins)
+        lr = settings.rate(round_, self.config.rounds)
+        return self._run(phases, self.plugins, broadcast, settings, lr, (round_, "train"))
 
+    def plain_epoch(
+        self, purpose: str, round_: int, plugins: list[str], broadcast: Tensors
+    ) -> tuple[float, Tensors]:
+        """One epoch of FedAvg with only these plug-ins, for the warm-up or the identifier."""
+        settings = self.config.train.model_copy(update={"epochs": 1, "keep_optimizer": False})
+        active = {name: plugin for name, plugin in self.plugins.items() if name in plugins}
+        phases = Algorithm(None).phases(self.model, active)
+        return self._run(phases, active, broadcast, settings, settings.lr, (round_, purpose))
+
+    def _run(
+        self,
+        phases: list[Phase],
+        active: dict[str, Plugin],
+        broadcast: Tensors,
+        settings: TrainSettings,
+        lr: float,
+        occasion: tuple[int, str],
+    ) -> tuple[float, Tensors]:
+        samples, context = self.client.data.train, (self.config.seed, self.client.name, *occasion)
         with seeds.seeded(*context):
             for name, plugin in active.items():
                 plugin.begin(self.model, section(name, broadcast), seeds.derive(*context, name))

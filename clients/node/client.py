@@ -1,12 +1,15 @@
 """A client, and the data and models that it keeps in memory between messages."""
 
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
-import torch
-
+from bise_pruning.gates import GatedModel
 from clients.node.store import Store
-from fl_debias.base.storage import Json, file_name, write_tensors
+from fl_debias.base import seeds
+from fl_debias.base.devices import pick_device
+from fl_debias.base.storage import file_name, write_tensors
 from fl_debias.base.tensors import Tensors
 from fl_debias.config.model import Config
 from fl_debias.data.dataset import ClientData, Schema, Shard
@@ -14,20 +17,22 @@ from fl_debias.data.inputs.resident import resident, resident_bytes
 from fl_debias.models.build import build_model
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
+from fl_debias.protocol.envelopes import Briefing
 
 
 class Run:
     """What the clients of one run have in common."""
 
-    def __init__(self, briefing: Json, state_root: Path) -> None:
-        self.config, self.state_root = Config.model_validate(briefing["config"]), state_root
-        self._schema = briefing["schema"]
-        wants_gpu = self.config.device != "cpu" and torch.cuda.is_available()
-        self.device = torch.device("cuda" if wants_gpu else "cpu")
+    def __init__(self, briefing: Briefing, state_root: Path) -> None:
+        self.briefing, self.state_root = briefing, state_root
+        self.config = Config.model_validate(briefing.config)
+        self.device = pick_device(self.config.device)
+        self.gated: dict[str, GatedModel] = {}  # the search's frozen model, by its digest
 
     @cached_property
     def schema(self) -> Schema:
-        return Schema(**self._schema)
+        assert self.briefing.agreed is not None
+        return Schema(**self.briefing.agreed)
 
     @cached_property
     def skeleton(self) -> SplitModel:
@@ -49,6 +54,14 @@ class Client:
             return data
         return ClientData(*(resident(s, device) for s in (data.train, data.validation, data.test)))
 
+    def seeded(self, *context: str | int) -> AbstractContextManager[None]:
+        return seeds.seeded(self.config.seed, self.name, *context)
+
     def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
         """Store this client's own part of a finished stage."""
         write_tensors(self.folder / "personal" / f"{stage}.safetensors", own)
+
+
+class Node(Protocol):
+    def client(self, briefing: Briefing, name: str, has_begun: bool) -> Client:
+        """`has_begun` once the run depends on the client's data staying as it is."""

@@ -2,7 +2,9 @@
 
 import torch
 
-_BATCH_SIZES = {"train.search": "bise.batch_size", "train.retrain": "bise.finetune.batch_size"}
+_BATCH_SIZES = {"Finetune": "bise.finetune.batch_size"} | dict.fromkeys(
+    ("TrainProbes", "MaskGradient", "MaskEpoch", "ValidateMasks"), "bise.batch_size"
+)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -12,8 +14,8 @@ def is_out_of_memory(error: Exception) -> bool:
     return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def advice(route: str) -> str:
+def advice(kind: str) -> str:
     return (
         "it ran out of memory. Run fewer clients at once (lower workers, or raise gpu_share), "
-        f"or lower {_BATCH_SIZES.get(route, 'train.batch_size')}."
+        f"or lower {_BATCH_SIZES.get(kind, 'train.batch_size')}."
     )

@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 from dataclasses import asdict
+from pathlib import Path
 
 from clients.node.client import Client, Run
 from fl_debias.base import storage
@@ -17,23 +18,34 @@ from fl_debias.config.resolve import to_yaml
 from fl_debias.data.dataset import Shard
 from fl_debias.data.site import read_site
 from fl_debias.data.tables.delimited import MissingColumn
+from fl_debias.debiasing.stages import GLOBAL
 from fl_debias.folders.deployment import NodeConfig
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.saved import SavedModel
+from fl_debias.protocol.envelopes import Briefing
 
 log = logging.getLogger("flwr")
 
 
+class SiteNode:
+    def __init__(self, values: dict[str, object]) -> None:
+        self.values = values
+
+    def client(self, briefing: Briefing, name: str, has_begun: bool) -> Client:
+        site = Site(briefing, NodeConfig.of(self.values, Path.cwd()))
+        site.require_same_data(has_begun)
+        return site
+
+
 class Site(Client):
-    def __init__(self, briefing: str, node: NodeConfig) -> None:
-        fields = json.loads(briefing)
-        if "identity" not in fields:
+    def __init__(self, briefing: Briefing, node: NodeConfig) -> None:
+        if briefing.identity is None:
             raise UserError("it is a real site, and the run is a simulation.")
-        self.home = RunFolder(node.state_dir / storage.file_name(fields["identity"]))
-        self.edition = fields["edition"]
-        run = Run(fields, self.home.clients)
+        self.home = RunFolder(node.state_dir / storage.file_name(briefing.identity))
+        self.edition = briefing.edition
+        run = Run(briefing, self.home.clients)
         super().__init__(run, node.name, _read(run.config, node))
-        if fields["schema"] is None:
+        if briefing.agreed is None:
             for note in self.shard.dataset.notes:  # they may quote data
                 log.info("%s", note)
 
@@ -49,7 +61,7 @@ class Site(Client):
     def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
         home, marker = self.home, self.home.path / "edition.json"
         if marker.exists() and storage.read_json(marker)["edition"] != self.edition:
-            home.archive(keep_global=stage != "global")
+            home.archive(keep_global=stage != GLOBAL.name)
         storage.write_json(marker, {"edition": self.edition})
         sizes = {self.name: self.shard.describe()["sizes"]}
         storage.write_json(home.roster_file, {"schema": asdict(shared.schema), "sizes": sizes})

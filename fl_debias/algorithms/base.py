@@ -49,7 +49,7 @@ class Plugin(nn.Module):
 
 @dataclass(frozen=True)
 class Update:
-    """One client's reply, as a server plug-in sees it."""
+    """What clients trained, as a server plug-in sees it: their mean, or a single one's."""
 
     samples: int
     weights: Tensors
@@ -59,7 +59,7 @@ class Update:
 class ServerPlugin:
     """The server's side of a plug-in. Its state is checkpointed, and broadcast each round."""
 
-    warms_up = False  # ask for a local epoch before round 1, whose weights are discarded
+    warms_up = False  # for a plain local epoch with its client plug-in, whose weights are discarded
 
     def initial_state(self) -> Tensors:
         return {}
@@ -68,11 +68,18 @@ class ServerPlugin:
         """What a client may report; an update with anything else is left out."""
         return {}
 
+    def next_state(self, state: Tensors, mean: Update) -> Tensors:
+        """From the round's mean, weighted by size. A report's is over those who gave it."""
+        return self.finish(state)
+
     def collect(self, update: Update) -> None:
-        """Called for each client of a round, in a fixed order."""
+        """Called for each client of a round, in a fixed order.
+
+        Override it only if a mean will not do: each client must then disclose its own update.
+        """
 
     def finish(self, state: Tensors) -> Tensors:
-        """The next state, once all of the round's updates are in."""
+        """The next state, once `collect` has seen all of the round's updates."""
         return state
 
 

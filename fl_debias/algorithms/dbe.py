@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bise_pruning.samples import Samples
 from fl_debias.algorithms.base import Plugin, ServerPlugin, Settings, Step, Update
-from fl_debias.base.tensors import Tensors, WeightedMean
+from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel
 
 
@@ -25,8 +25,8 @@ class DbeSettings(Settings):
     """The paper's mu: the share of each batch in the running mean."""
     distance: Literal["mse", "squared-norm"] = "mse"
     """Half the mean squared difference, as in the authors' code, or its plain sum."""
-    client_mean: Literal["running", "exact"] = "running"
-    """What a client reports: its running mean, or the mean over all its training data."""
+    client_mean: Literal["running", "exact"] = "exact"
+    """What a client reports: the mean over all its training data, or the paper's running mean."""
     consensus: Literal["once", "every-round"] = "once"
     """Aggregate the mean after the warm-up only, or anew in every round."""
 
@@ -75,15 +75,10 @@ class Consensus(ServerPlugin):
     warms_up = True
 
     def __init__(self, features: int) -> None:
-        self.features, self.mean = features, WeightedMean()
+        self.features = features
 
     def report_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"mean": (self.features,)}
 
-    def collect(self, update: Update) -> None:
-        if update.report:
-            self.mean.add(update.report, update.samples)
-
-    def finish(self, state: Tensors) -> Tensors:
-        mean, self.mean = self.mean.result(), WeightedMean()
-        return mean or state
+    def next_state(self, state: Tensors, mean: Update) -> Tensors:
+        return mean.report or state

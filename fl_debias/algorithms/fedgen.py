@@ -15,7 +15,7 @@ from fl_debias.algorithms.base import (
     Update,
     frozen,
 )
-from fl_debias.base.tensors import Tensors, WeightedMean, prefixed, section, snapshot
+from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
 from fl_debias.models.split import SplitModel
 
 NOISE, HIDDEN = 32, 256
@@ -76,7 +76,6 @@ class Distillation(Plugin):
 class GeneratorTraining(ServerPlugin):
     def __init__(self, head: nn.Linear, settings: FedGenSettings) -> None:
         self.settings, self.generator = settings, Generator(head)
-        self.mean = WeightedMean()
 
     def initial_state(self) -> Tensors:
         return prefixed("generator", snapshot(self.generator))
@@ -84,24 +83,18 @@ class GeneratorTraining(ServerPlugin):
     def report_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"frequencies": (self.generator.classes,)}
 
-    def collect(self, update: Update) -> None:
+    def next_state(self, state: Tensors, mean: Update) -> Tensors:
         # The heads are linear, so the mean of their logits is the logits of their mean.
-        head = {k: v for k, v in update.weights.items() if k.startswith("head.")}
-        self.mean.add(head | update.report, update.samples)
-
-    def finish(self, state: Tensors) -> Tensors:
-        mean, self.mean = self.mean.result(), WeightedMean()
+        weight, bias = mean.weights["head.weight"], mean.weights.get("head.bias")
         self.generator.load_state_dict(section("generator", state))
         optimizer = torch.optim.Adam(self.generator.parameters(), self.settings.generator_lr)
         for _ in range(self.settings.generator_steps):
-            features, labels = self.generator(mean["frequencies"], 64, None)
-            logits = functional.linear(features, mean["head.weight"], mean.get("head.bias"))
+            features, labels = self.generator(mean.report["frequencies"], 64, None)
+            logits = functional.linear(features, weight, bias)
             functional.cross_entropy(logits, labels).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return prefixed("generator", snapshot(self.generator)) | {
-            "frequencies": mean["frequencies"]
-        }
+        return prefixed("generator", snapshot(self.generator)) | mean.report
 
 
 class FedGen(Algorithm):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import nn
 
 from fl_debias.base.settings import Listed, Settings
@@ -35,6 +35,11 @@ class TrainSettings(Settings):
     """How the rate changes over the rounds."""
     milestones: Annotated[list[int], Listed] = []
     """With `steps`: the rounds after which the rate falls tenfold."""
+    past_rates: Annotated[list[PositiveFloat], Listed] = []
+    """With `cosine`: the rates of the first rounds. `resume rounds=N` records them here, and the
+    cosine then spans only the rounds that are added."""
+    restart_lr: float | None = Field(default=None, gt=0)
+    """The rate at which that cosine begins. By default the last of `past_rates`."""
     keep_optimizer: bool = False
     """Carry each client's optimiser state into its next round, as central training would."""
     augment: Augmentation = "none"
@@ -46,8 +51,11 @@ class TrainSettings(Settings):
     torch.compile, or compiled into CUDA graphs."""
 
     def rate(self, round_: int, rounds: int) -> float:
+        if round_ <= (past := len(self.past_rates)):
+            return self.past_rates[round_ - 1]
         if self.schedule == "cosine":
-            return self.lr * (1 + math.cos(math.pi * (round_ - 1) / rounds)) / 2
+            first = (self.restart_lr or self.past_rates[-1]) if past else self.lr
+            return first * (1 + math.cos(math.pi * (round_ - past - 1) / (rounds - past))) / 2
         return self.lr * 0.1 ** sum(round_ > milestone for milestone in self.milestones)
 
     def build_optimizer(

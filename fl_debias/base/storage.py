@@ -23,16 +23,20 @@ class UnreadableFile(RunError):
     """A stored file is missing, truncated or not ours."""
 
 
-def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
-    """Either the whole new file is there afterwards, or the old one is untouched."""
+def write_bytes(path: Path, content: bytes, private: bool = False, durable: bool = True) -> None:
+    """Either the whole new file is there afterwards, or the old one is untouched.
+
+    Unless it is `durable`, that holds when a process dies, but not when the machine does.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.touch(0o600 if private else 0o666)
         with partial.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         if os.path.exists(partial):
@@ -40,8 +44,9 @@ def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
         raise RunError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def write_json(path: Path, fields: Json) -> None:
-    write_bytes(path, json.dumps({"format": FORMAT} | fields, indent=1).encode() + b"\n")
+def write_json(path: Path, fields: Json, durable: bool = True) -> None:
+    text = json.dumps({"format": FORMAT} | fields, indent=1)
+    write_bytes(path, f"{text}\n".encode(), durable=durable)
 
 
 def read_json(path: Path) -> Json:

@@ -108,7 +108,7 @@ def _require_compatible(cells: Sequence[Cell], out: Path) -> None:
             stored = to_flat(folder.config())
             for key, value in to_flat(cell.config).items():
                 is_settled_later = key in ("clients", "sites") and not value
-                free = key in ("rounds", *OPERATIONAL) or is_settled_later
+                free = key in ("rounds", "train.past_rates", *OPERATIONAL) or is_settled_later
                 if not free and stored.get(key) != value:
                     raise UserError(
                         f"{folder.path} was run with {key}={stored.get(key)}. Choose another --out."

@@ -18,7 +18,7 @@ from fl_debias.debiasing.stages import GLOBAL
 from fl_debias.folders.run import RunFolder
 from fl_debias.launch.simulation import simulate
 from fl_debias.launch.sites import run_on_sites, serving_coordinator
-from fl_debias.preflight import require_runnable, survey, with_sites
+from fl_debias.preflight import forget_data, require_runnable, survey, with_sites
 
 
 def start(config: Config, out: Path, console: Console) -> RunFolder:
@@ -31,7 +31,7 @@ def start(config: Config, out: Path, console: Console) -> RunFolder:
         for note in found.notes:
             console.print(note)
         folder = found.create_folder(out)
-        del found  # the data, which the launcher has no more use for
+        del found  # so that the launcher can let go of the data
     with _claimed(folder):
         _launch(folder, console)
     return folder
@@ -40,6 +40,7 @@ def start(config: Config, out: Path, console: Console) -> RunFolder:
 def resume(folder: RunFolder, overrides: Flat, console: Console) -> None:
     with _claimed(folder):
         if reopen_to_resume(folder, overrides):
+            _announce_rate(folder, console)
             _launch(folder, console)
         else:
             console.print("The run is complete; there is nothing to do.")
@@ -53,15 +54,21 @@ def prune(folder: RunFolder, overrides: Flat, console: Console) -> None:
 
 def reopen_to_resume(folder: RunFolder, overrides: Flat) -> bool:
     """Whether there is anything to do."""
-    before = folder.config()
-    config = _changed(to_flat(before), overrides, "resume", ("rounds",))
+    before, done = folder.config(), folder.rounds_done()
+    stored, past = to_flat(before), [before.train.rate(n + 1, before.rounds) for n in range(done)]
+    extends = (
+        combine(stored, {"rounds": overrides.get("rounds", before.rounds)}).rounds != before.rounds
+    )
+    if extends and before.train.schedule == "cosine":  # or the rate would jump to a longer cosine
+        stored |= {"train.past_rates": past, "train.restart_lr": None}
+    config = _changed(stored, overrides, "resume", ("rounds", *["train.restart_lr"] * extends))
     is_complete = folder.summary()["status"] == "completed" and not folder.undelivered()
-    if config.rounds == before.rounds and is_complete:
+    if is_complete and not extends:
         return False
-    if config.rounds < folder.rounds_done():
-        raise UserError(f"rounds={config.rounds}, but {folder.rounds_done()} are already done.")
+    if config.rounds < done:
+        raise UserError(f"rounds={config.rounds}, but {done} are already done.")
     _check_again(folder, config)
-    if config.rounds != before.rounds and folder.result(GLOBAL.name):
+    if extends and folder.result(GLOBAL.name):
         folder.archive(keep_global=False)
     folder.write_config(config)
     return True
@@ -86,8 +93,27 @@ def reopen_to_prune(folder: RunFolder, overrides: Flat) -> Path:
     return earlier
 
 
+def _announce_rate(folder: RunFolder, console: Console) -> None:
+    config, done = folder.config(), folder.rounds_done()
+    if 0 < len(config.train.past_rates) == done < config.rounds:
+        console.print(
+            f"The learning rate goes on at {config.train.rate(done + 1, config.rounds):.2g} and "
+            f"falls along a cosine; the run began at {config.train.lr:g}. "
+            "To choose it, pass train.restart_lr with rounds."
+        )
+
+
 def _launch(folder: RunFolder, console: Console) -> None:
-    (run_on_sites if folder.config().is_deployed else simulate)(APP, folder, console)
+    config = folder.config()
+    if config.engine == "flower":
+        (run_on_sites if config.is_deployed else simulate)(APP, folder, console)
+        return
+    from fl_debias.commands.inline import run_inline  # a launcher has no use for the two apps
+
+    try:
+        run_inline(folder, console)
+    finally:
+        forget_data()
 
 
 def _check_again(folder: RunFolder, config: Config) -> None:

@@ -27,10 +27,11 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield deployed, "data.path data.frost", "each site names its own data, in its node config"
     yield (
         deployed,
-        "workers gpu_share partition. data.client data.share",
+        "engine workers gpu_share partition. data.client data.share",
         "the clients are real sites",
     )
     yield deployed and config.analysis, "analysis", "features never leave a real site"
+    yield config.engine == "inline", "workers gpu_share timeout", "engine is inline"
     yield config.device == "cpu", "gpu_share", "device is cpu"
     yield bool(config.workers and config.gpu_share), "gpu_share", "workers divide the GPUs evenly"
     yield from data_rules(data, partition)
@@ -40,7 +41,10 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield config.model.name != "mlp", "model.depth", model
     yield config.model.name not in PRETRAINABLE, "model.pretrained", model
     yield train.optimizer != "sgd", "train.momentum", f"train.optimizer is {train.optimizer}"
-    yield train.schedule != "steps", "train.milestones", f"train.schedule is {train.schedule}"
+    schedule = f"train.schedule is {train.schedule}"
+    yield train.schedule != "steps", "train.milestones", schedule
+    yield train.schedule != "cosine", "train.past_rates train.restart_lr", schedule
+    yield not train.past_rates, "train.restart_lr", "no run is being extended"
 
     algorithm = f"algorithm.name is {config.algorithm.name}"
     yield not config.algorithm.kind.takes_dbe, "dbe.", algorithm

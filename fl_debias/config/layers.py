@@ -15,6 +15,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
 from fl_debias.base.storage import FORMAT
 from fl_debias.base.textfiles import read_text
+from fl_debias.config.released import ADDED_SETTINGS
 
 Flat = dict[str, Any]
 
@@ -39,11 +40,12 @@ def read_preset(name: str) -> Flat:
     return (read_preset(own.pop("preset")) if "preset" in own else {}) | own
 
 
-def read_file(path: Path) -> Flat:
+def read_file(path: Path) -> tuple[Flat, Flat]:
+    """Its settings; and, if the product wrote it, the values of those that came after it."""
     settings = _parse(read_text(path, _MAX_BYTES), str(path))
-    if (version := settings.pop("format", str(FORMAT))) not in map(str, range(1, FORMAT + 1)):
+    if (version := settings.get("format", str(FORMAT))) not in map(str, range(1, FORMAT + 1)):
         raise UserError(f"{path} has format {version}; upgrade fl-debias to read it.")
-    return settings
+    return settings, dict(ADDED_SETTINGS) if settings.pop("format", None) else {}
 
 
 def read_overrides(words: Iterable[str]) -> Flat:

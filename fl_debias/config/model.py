@@ -15,7 +15,7 @@ from fl_debias.debiasing.settings import BiseSettings
 from fl_debias.models.build import ModelSettings
 
 # These steer the machinery, and may differ from one sitting of a run to the next.
-OPERATIONAL = ("workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
+OPERATIONAL = ("engine", "workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
 
 
 class Config(Settings):
@@ -42,6 +42,8 @@ class Config(Settings):
     the default is 0.5."""
     timeout: float | None = Field(default=None, gt=0)
     """Seconds to wait for a client's reply; by default without limit, or 1800 on real sites."""
+    engine: Literal["flower", "inline"] = "flower"
+    """Simulate through Flower and Ray, or in this process. The weights are the same."""
     workers: int | None = Field(default=None, ge=1)
     """Clients simulated at once. By default one for each core, or as many as fit on the GPUs."""
     gpu_share: float | None = Field(default=None, ge=0.01, le=1)

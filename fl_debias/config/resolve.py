@@ -35,10 +35,10 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
     """`experiment` names a preset or a YAML file. With neither, and no data, it is the demo."""
     path = Path(experiment or "")
     is_file = path.suffix.lower() in (".yaml", ".yml") or path.is_file()
-    from_file = layers.read_file(path) if is_file else {}
+    from_file, added = layers.read_file(path) if is_file else ({}, {})
     overrides = dict(overrides)
     preset = overrides.pop("preset", from_file.pop("preset", None) if is_file else experiment)
-    base = _starting_point(preset, from_file | overrides)
+    base = _starting_point(preset, from_file | overrides) | added
 
     # An override may silence a file's value, unless that value never had an effect.
     given = from_file | overrides

@@ -7,7 +7,6 @@ from pydantic import Field
 from bise_pruning.settings import FinetuneSettings, SearchSettings
 from fl_debias.base.settings import AbsolutePath, Listed
 from fl_debias.data.inputs.augment import Augmentation
-from fl_debias.models.split import SplitModel
 
 Baseline = Literal["random", "magnitude", "last-layer", "finetune-only", "reweighted"]
 
@@ -49,17 +48,3 @@ class BiseSettings(SearchSettings):
     reweighted_factor: int = Field(default=3, ge=1)
     """Training from scratch gets this many times fine-tuning's steps and rounds."""
     finetune: FinetuneStage = FinetuneStage()
-
-    def retraining(self, name: str) -> FinetuneStage:
-        """The recipe for fine-tuning, or for a baseline that retrains."""
-        factor = self.reweighted_factor if name == "reweighted" else 1
-        longer = {"steps": self.finetune.steps * factor, "rounds": self.finetune.rounds * factor}
-        return self.finetune.model_copy(update=longer)
-
-
-def prepare_retraining(model: SplitModel, name: str) -> set[str]:
-    """Set the mode and freeze what stays. Returns the entries of the state that will change."""
-    # BatchNorm statistics stay frozen, except in a model that has none yet.
-    model.train(name == "reweighted").requires_grad_(name != "last-layer")
-    model.head.requires_grad_(True)
-    return {key for key in model.state_dict() if name != "last-layer" or key.startswith("head.")}

@@ -1,7 +1,7 @@
 """One phase's checkpoints. The newest two are kept, so a damaged one costs a single round."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fl_debias.base import storage
@@ -10,11 +10,11 @@ from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
     round: int
     state: Tensors
-    notes: Json
+    notes: Json = field(default_factory=dict)
 
 
 class Checkpoints:
@@ -27,7 +27,7 @@ class Checkpoints:
             try:
                 return Checkpoint(int(path.stem), *storage.read_tensors(path))
             except storage.UnreadableFile as error:
-                logging.getLogger("flwr").warning("%s. Falling back by one round.", error)
+                logging.getLogger("flwr.fl_debias").warning("%s. Falling back by one round.", error)
         if paths and int(paths[-1].stem) > 1:
             raise RunError(f"Every checkpoint in {self.folder} is damaged.")
         return None

@@ -107,7 +107,8 @@ class RunFolder:
         return str(storage.read_json(path)["identity"])
 
     def config(self) -> Config:
-        return combine(read_file(self.config_file), {})
+        stored, added = read_file(self.config_file)
+        return combine(added | stored, {})
 
     def write_config(self, config: Config) -> None:
         storage.write_bytes(self.config_file, to_yaml(config).encode())

@@ -5,15 +5,19 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from bise_pruning.samples import Samples
+from bise_pruning.weights import GroupWeights, count_groups
 from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
 from fl_debias.base import seeds, storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
 from fl_debias.base.tensors import section
+from fl_debias.data.dataset import Column
 from fl_debias.debiasing.stages import stored_stages
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.saved import SavedModel
@@ -43,18 +47,35 @@ def load_model(
     return model
 
 
-def personalize(model: SplitModel, inputs: Tensor, labels: Tensor) -> SplitModel:
-    """A shared model's copy for a client that joins after training: only its offset is fitted."""
+def personalize(
+    model: SplitModel, inputs: Tensor, labels: Tensor, biases: ArrayLike | None = None
+) -> SplitModel:
+    """A shared model's copy for a client that joins after training: only its offset is fitted.
+
+    Give a debiased model `biases`, a value or a row of values for each input. The fit then
+    balances them within each label; otherwise it can bring the shortcut back.
+    """
     if len(inputs) != len(labels) or len(labels) == 0:
         raise UserError(f"There are {len(inputs)} inputs and {len(labels)} labels.")
-    if labels.min() < 0 or labels.max() >= model.head.out_features:
+    if labels.min() < 0 or labels.max() >= (classes := model.head.out_features):
         raise UserError(f"Labels must be from 0 to {model.head.out_features - 1}.")
-    model = copy.deepcopy(model)
-    samples = Samples(inputs.__getitem__, labels.cpu(), torch.empty(len(labels), 0))
+    model, labels = copy.deepcopy(model), labels.cpu()
+    balance = None if biases is None else _balance(labels, biases, classes)
+    samples = Samples(inputs.__getitem__, labels, torch.empty(len(labels), 0))
     start = torch.zeros(model.head.in_features, device=model.device)
-    with seeds.seeded(0, "personalize"):
-        model.absorb(calibrate(model, samples, start, CalibrationSettings()))
+    with seeds.seeded(0, "personalize"), torch.enable_grad():
+        model.absorb(calibrate(model, samples, start, CalibrationSettings(), balance))
     return model
+
+
+def _balance(labels: Tensor, biases: ArrayLike, classes: int) -> Tensor:
+    values = np.atleast_1d(np.asarray(biases.cpu() if isinstance(biases, Tensor) else biases))
+    if len(values) != len(labels):
+        raise UserError(f"There are {len(labels)} labels and {len(values)} bias values.")
+    groups = Column.of(values.tolist())  # each combination of several biases is a value
+    codes = torch.from_numpy(groups.codes)[:, None]
+    counts = count_groups(labels, codes, (classes, len(groups.names)))
+    return GroupWeights.of_any(counts).of(labels, codes)
 
 
 def pick_stage(folder: RunFolder, stage: str | None) -> str:

@@ -30,8 +30,10 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def progress_display(folder: RunFolder, console: Console) -> Iterator[Callable[[], None]]:
-    """Yields the function that refreshes it."""
+def progress_display(
+    folder: RunFolder, console: Console, first: str
+) -> Iterator[Callable[[], None]]:
+    """Yields the function that refreshes it. `first` is shown until a phase begins."""
     columns = (
         TextColumn("{task.description:<16}"),
         BarColumn(),
@@ -76,6 +78,6 @@ def progress_display(folder: RunFolder, console: Console) -> Iterator[Callable[[
             )
 
     with bars:
-        bars.add_task("starting Flower", total=None)
+        bars.add_task(first, total=None)
         yield refresh
         finish_bars()

@@ -34,6 +34,7 @@ class Resources:
     clients: int
     workers: int
     gpus: int
+    has_node_for_each: bool  # so that a time-out concerns one client
     cluster_cores: int | None = None  # of each worker, on a cluster that is already running
 
     @classmethod
@@ -46,7 +47,7 @@ class Resources:
             fitting = gpus * _workers_per_gpu(config, min(machine.gpu_bytes), fitting // gpus)
         by_memory = psutil.virtual_memory().available // _BYTES_PER_WORKER
         workers = config.workers or max(1, min(fitting, by_memory))
-        return cls(config.clients, min(workers, config.clients), gpus)
+        return cls(config.clients, min(workers, config.clients), gpus, bool(config.timeout))
 
     @classmethod
     def plan_cluster(cls, config: Config, machines: Sequence[Machine]) -> "Resources":
@@ -63,8 +64,17 @@ class Resources:
         cores = min(max(config.threads, total // wanted), max(m.cores for m in machines))
         workers = sum(machine.cores // cores for machine in machines)
         return cls(
-            config.clients, min(workers, wanted) if memories else workers, len(memories), cores
+            config.clients,
+            min(workers, wanted) if memories else workers,
+            len(memories),
+            bool(config.timeout),
+            cores,
         )
+
+    @property
+    def nodes(self) -> int:
+        """One for each worker, which answers for its share of the clients in one message."""
+        return self.clients if self.has_node_for_each else min(self.workers, self.clients)
 
     def federation_config(self) -> str:
         """Ray starts as many workers as its logical CPUs and GPUs have room for."""
@@ -72,7 +82,7 @@ class Resources:
         share = math.floor(1e4 / per_gpu) / 1e4 if per_gpu else 0.0
         own_ray = f"init-args-num-cpus={self.workers} init-args-num-gpus={self.gpus} "
         return (
-            f"num-supernodes={self.clients} {'' if self.cluster_cores else own_ray}"
+            f"num-supernodes={self.nodes} {'' if self.cluster_cores else own_ray}"
             f"client-resources-num-cpus={self.cluster_cores or 1} client-resources-num-gpus={share}"
         )
 

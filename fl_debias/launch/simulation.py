@@ -11,7 +11,8 @@ from fl_debias.launch.bundle import App
 from fl_debias.launch.cluster import joined
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Resources
-from fl_debias.launch.watch import watching
+from fl_debias.launch.watch import follow, watching
+from fl_debias.preflight import forget_data
 
 
 def simulate(app: App, folder: RunFolder, console: Console) -> None:
@@ -24,15 +25,16 @@ def simulate(app: App, folder: RunFolder, console: Console) -> None:
             resources = Resources.plan_cluster(config, cluster.enter_context(joined(tree, folder)))
         else:
             resources = Resources.plan(config)
+        forget_data()  # Flower's processes read their own
         console.print(f"{resources}; writing to {folder.path}")
-        follow = stack.enter_context(watching(folder, console))
+        refresh = stack.enter_context(watching(folder, console))
         start_superlink(tree)
         command = app.run_command(tree.scratch, folder.path, resources.workers)
         stream = tree.start(
             [*command, "--stream", "--federation-config", resources.federation_config()]
         )
         try:
-            follow(lambda: stream.poll() is None)
+            follow(folder, refresh, lambda: stream.poll() is None)
         finally:
             tree.end()  # before the folder is marked, so that no server overwrites the mark
 

@@ -12,7 +12,7 @@ from fl_debias.folders.run import RunFolder
 from fl_debias.launch import superlink
 from fl_debias.launch.bundle import App
 from fl_debias.launch.processes import ProcessTree
-from fl_debias.launch.watch import watching
+from fl_debias.launch.watch import follow, watching
 
 _PATIENCE_SECONDS = 30
 _START_UP_SECONDS = 180
@@ -35,7 +35,7 @@ def run_on_sites(app: App, folder: RunFolder, console: Console) -> None:
     config = folder.config()
     coordinator = serving_coordinator(config)
     console.print(f"{len(config.sites)} sites; writing to {folder.path}")
-    with watching(folder, console) as follow, ProcessTree(folder.log_file) as tree:
+    with watching(folder, console) as refresh, ProcessTree(folder.log_file) as tree:
         superlink.connect(tree, coordinator.port("control_port"), coordinator.authority)
         answer = tree.output([*app.run_command(tree.scratch, folder.path), "--format=json"])
         if '"run-id"' not in answer:
@@ -49,7 +49,7 @@ def run_on_sites(app: App, folder: RunFolder, console: Console) -> None:
             return folder.is_locked()
 
         try:
-            follow(is_alive)
+            follow(folder, refresh, is_alive)
         except BaseException:
             tree.output(["flwr", "stop", run_id])
             raise

@@ -11,25 +11,17 @@ from fl_debias.base.errors import RunError, UserError
 from fl_debias.folders.run import RunFolder
 from fl_debias.launch.progress import progress_display
 
-Follow = Callable[[Callable[[], bool]], None]
-
 
 @contextmanager
-def watching(folder: RunFolder, console: Console) -> Iterator[Follow]:
-    """Yields the function that waits for the run, given one that says whether Flower is alive."""
+def watching(
+    folder: RunFolder, console: Console, first: str = "starting Flower"
+) -> Iterator[Callable[[], None]]:
+    """Yields the function that refreshes the display of progress."""
     folder.set_status("starting")
     folder.progress_file.unlink(missing_ok=True)
     try:
-        with progress_display(folder, console) as refresh:
-
-            def follow(is_alive: Callable[[], bool]) -> None:
-                # `flwr run --stream` exits 0 whatever happens, so the folder has the last word.
-                while folder.summary()["status"] in ("starting", "running") and is_alive():
-                    refresh()
-                    time.sleep(0.3)
-                _raise_unless_complete(folder)
-
-            yield follow
+        with progress_display(folder, console, first) as refresh:
+            yield refresh
     except KeyboardInterrupt:
         if folder.summary()["status"] != "completed":
             folder.set_status("interrupted")
@@ -38,7 +30,15 @@ def watching(folder: RunFolder, console: Console) -> Iterator[Follow]:
         folder.progress_file.unlink(missing_ok=True)
 
 
-def _raise_unless_complete(folder: RunFolder) -> None:
+def follow(folder: RunFolder, refresh: Callable[[], None], is_alive: Callable[[], bool]) -> None:
+    """`flwr run --stream` exits 0 whatever happens, so the folder has the last word."""
+    while folder.summary()["status"] in ("starting", "running") and is_alive():
+        refresh()
+        time.sleep(0.3)
+    raise_unless_complete(folder)
+
+
+def raise_unless_complete(folder: RunFolder) -> None:
     summary = folder.summary()
     if summary["status"] == "refused":
         raise UserError(summary["error"])

@@ -7,8 +7,9 @@ from fl_debias.base import seeds
 from fl_debias.base.storage import Json
 from fl_debias.config.model import Config
 from fl_debias.data.dataset import Array, Schema
-from fl_debias.data.sources import pooled, simulate
+from fl_debias.data.sources import pooled
 from fl_debias.models.split import SplitModel
+from fl_debias.preflight import shards_of
 from fl_debias.scores.mdl import description_length
 
 MDL_SAMPLES = 4000
@@ -16,7 +17,7 @@ TSNE_SAMPLES = 600
 
 
 def analyse_features(config: Config, schema: Schema, model: SplitModel) -> Json:
-    shards = simulate(config.data, config.partition, config.clients, config.seed)
+    shards = shards_of(config)
     test = pooled(list(shards.values())).encode(schema).test
     owners = np.repeat(np.arange(len(shards)), [len(shard.test) for shard in shards.values()])
     rows = seeds.generator(config.seed, "analysis").permutation(len(test))[:MDL_SAMPLES]

@@ -97,7 +97,7 @@ def _clients(results: dict[str, Json]) -> Section:
     for stage, result in results.items():
         shown = {
             name: [
-                own[key][0] / own[key][1] if own[key][1] else np.nan
+                own[key][0] / own[key][1] if own and own[key][1] else np.nan
                 for own in result["clients"].values()
             ]
             for key, name in (("test", "shared model"), ("personal", "own model"))

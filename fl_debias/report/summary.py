@@ -22,9 +22,7 @@ def write_summary(folder: RunFolder, status: str) -> Json:
     config, metrics = folder.config(), folder.metrics()
     training_counts = torch.tensor(storage.read_json(folder.roster_file)["counts"])
     weights = (
-        GroupWeights.from_counts(training_counts)
-        if config.debiases and not config.infers_bias
-        else None
+        GroupWeights.of_any(training_counts) if config.debiases and not config.infers_bias else None
     )
     results = {name: result for name in STAGES if (result := folder.result(name))}
     scores = {name: _scores(result, training_counts, weights) for name, result in results.items()}
@@ -56,7 +54,7 @@ def record_last_round(folder: RunFolder, log: MetricsLog) -> None:
 
 def _scores(result: Json, training_counts: Tensor | None, weights: GroupWeights | None) -> Json:
     counts = {name: torch.tensor(table) for name, table in result["counts"].items()}
-    personal = {name: torch.tensor(own["personal"]) for name, own in result["clients"].items()}
+    personal = {k: torch.tensor(own["personal"]) for k, own in result["clients"].items() if own}
     each = [score for hits in personal.values() if (score := accuracy(hits)) is not None]
     scores: Json = group_accuracies(counts.get("test")) | {
         "personalized_accuracy": accuracy(counts["personal"]),

@@ -1,13 +1,10 @@
 """Metrics are counts that add across clients. Predictions never travel."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
 from bise_pruning.samples import Samples
 from bise_pruning.weights import GroupWeights, conflicting_cells, count_groups
-from fl_debias.base.tensors import Tensors
 
 
 def count_hits(predictions: Tensor, samples: Samples, shape: tuple[int, ...]) -> Tensor:
@@ -15,14 +12,6 @@ def count_hits(predictions: Tensor, samples: Samples, shape: tuple[int, ...]) ->
     correct = predictions == samples.labels
     hits = count_groups(samples.labels[correct], samples.biases[correct], shape)
     return torch.stack([hits, count_groups(samples.labels, samples.biases, shape)])
-
-
-def add_up(counts: Iterable[Tensors]) -> Tensors:
-    total: Tensors = {}
-    for one in counts:
-        for name, tensor in one.items():
-            total[name] = total[name] + tensor if name in total else tensor
-    return total
 
 
 def accuracy(hits: Tensor | None) -> float | None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bise_pruning.samples import Samples
+from clients.local.kernels import pooled
 from clients.local.kernels.choose import training_forward
 from clients.local.trainer import train_phase
 from fl_debias.algorithms.base import Phase
@@ -77,18 +78,29 @@ def change_of_weights(model, samples, **settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "tolerance"),
+    ("settings", "tolerance", "used"),
     [
-        ({}, 1e-3),
-        ({"precision": "bfloat16"}, 0.2),
-        pytest.param({"kernels": "compiled"}, 1e-3, marks=pytest.mark.slow),
-        pytest.param({"kernels": "cuda-graphs"}, 1e-3, marks=pytest.mark.slow),
+        ({}, 1e-3, "_gradients"),
+        ({"precision": "bfloat16"}, 0.2, "autocast"),
+        pytest.param({"kernels": "compiled"}, 1e-3, "compile", marks=pytest.mark.slow),
+        pytest.param({"kernels": "cuda-graphs"}, 1e-3, "reduce-overhead", marks=pytest.mark.slow),
     ],
 )
-def test_training_agrees_with_plain_pytorch(settings, tolerance):
-    model, samples = cnn([1, 16, 16], 3), images()
+def test_each_kernel_runs_and_agrees_with_plain_pytorch(settings, tolerance, used, monkeypatch):
+    model, samples, calls = cnn([1, 16, 16], 3), images(), set()
+
+    def spy(home, name):
+        def call(*arguments, real=getattr(home, name), **options):  # noqa: B008
+            calls.add(options.get("mode", name))
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(home, name, call)
+
+    spy(pooled, "_gradients"), spy(torch, "compile"), spy(torch, "autocast")
     plain = change_of_weights(model, samples, kernels="torch")
+    assert calls == set()
     error = (change_of_weights(model, samples, **settings) - plain).norm() / plain.norm()
+    assert calls == {used}
     assert error < tolerance
     assert error > 1e-3 or "precision" not in settings
 

@@ -16,10 +16,16 @@ from fl_debias.commands.partition import write_partition
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.folders.run import RunFolder
-from strategies import nodes
+from strategies.federation import flower
 from tests.fl_debias.data.test_own_data import ROLES, visits
-from tests.strategies.test_failures import Crash, crash, on_reply
-from tests.support.runs import QUICK, SiteGrid, private_state, run, same, weights
+from tests.support.grid import (
+    Crash,
+    SiteGrid,
+    crash,
+    kind_of,
+    on_reply,
+)
+from tests.support.runs import QUICK, private_state, run, same, weights
 
 TINY = "rounds=2", "bise.steps=2", "bise.finetune.steps=2", "bise.baselines=[]"
 TABLE = "data.label=outcome", "data.bias=sex", *TINY
@@ -27,8 +33,8 @@ TABLE = "data.label=outcome", "data.bias=sex", *TINY
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(nodes, "START_UP_SECONDS", 5)
-    monkeypatch.setattr(nodes, "REJOIN_SECONDS", 0)
+    monkeypatch.setattr(flower, "START_UP_SECONDS", 5)
+    monkeypatch.setattr(flower, "REJOIN_SECONDS", 0)
     monkeypatch.setattr(runs, "serving_coordinator", lambda config: None)
 
 
@@ -149,7 +155,7 @@ def test_a_site_cannot_pass_for_another():
 
 
 def test_a_site_that_is_missing_at_the_start_is_named(monkeypatch):
-    monkeypatch.setattr(nodes, "START_UP_SECONDS", 0)
+    monkeypatch.setattr(flower, "START_UP_SECONDS", 0)
     grid, folder = hospitals()
     grid.away.add("east")
     with pytest.raises(RunError, match="these are not: east"):
@@ -167,7 +173,7 @@ def test_the_server_cannot_choose_a_sites_paths(tmp_path):
 
 
 def stopped(grid, folder):
-    grid.intercept = on_reply("train.round", 7, crash)
+    grid.intercept = on_reply("Train", 7, crash)
     with pytest.raises(Crash):
         grid.finish(folder)
 
@@ -208,7 +214,7 @@ def test_a_slow_site_is_not_waited_for_again_until_it_has_answered():
     held, asked = {}, []
 
     def intercept(message, reply):
-        if message.metadata.message_type != "train.round":
+        if kind_of(message) != "Train":
             return reply
         asked.append(grid.names[message.metadata.dst_node_id])
         if asked[-1] == "1" and asked.count("1") == 2:
@@ -231,7 +237,7 @@ def test_a_site_that_misses_the_frozen_model_gets_it_later():
         next(grid.state(grid.names[message.metadata.dst_node_id]).rglob("frozen.*")).unlink()
         return Message(Error(0, "It restarted."), reply_to=message)
 
-    grid.intercept = on_reply("train.search", 5, lose)
+    grid.intercept = on_reply("MaskGradient", 2, lose)
     assert [absence["count"] for absence in grid.finish(folder).absences().values()] == [1]
 
 

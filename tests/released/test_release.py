@@ -6,8 +6,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
+from fl_debias import cli, load_model
+from fl_debias.config.layers import flatten
+from fl_debias.config.model import Config
+from fl_debias.config.released import ADDED_SETTINGS
+from fl_debias.config.resolve import keys_of, resolve, to_flat
+from fl_debias.folders.checkpoints import Checkpoints
+from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
+from fl_debias.folders.run import RunFolder
 from tests.released import script
+from tests.support.grid import LocalGrid
+from tests.support.runs import prepare, same, weights
 
 HERE = Path(__file__).parent
 
@@ -27,3 +39,75 @@ def test_a_program_of_that_release_gives_the_same_numbers(stored):
     assert found.keys() == expected.keys()
     for key, numbers in expected.items():
         assert found[key] == pytest.approx(numbers, abs=1e-5), key
+
+
+def command(*words):
+    cli.app([*map(str, words)], standalone_mode=False)
+
+
+def test_the_finished_run_is_reported_exported_pruned_again_and_extended(stored):
+    folder = RunFolder(stored / "finished")
+    before = weights(folder, "finetuned")
+    command("report", folder.path)
+    assert "fine-tuned" in folder.report_file.read_text()
+    command("export", folder.path, "--client", "north", "--out", "north.pt2")
+    inputs = script.numbers(3, 4)
+    expected = load_model(folder.path, client="north")(inputs)
+    torch.testing.assert_close(torch.export.load("north.pt2").module()(inputs), expected)
+
+    trained = weights(folder)
+    command("prune", folder.path, "engine=inline", "bise.steps=8")
+    assert same(weights(folder), trained)
+    command("resume", folder.path, "rounds=6")
+    assert (folder.summary()["status"], folder.rounds_done()) == ("completed", 6)
+    assert not same(weights(folder), trained)
+    assert same(load_model(folder.path / "earlier" / "1").state_dict(), before)
+
+
+@pytest.mark.parametrize("name", ["in-training", "in-search", "after-central-search"])
+def test_a_stopped_run_resumes_to_the_end(stored, name):
+    folder, whole = RunFolder(stored / f"stopped-{name}"), RunFolder(stored / "finished")
+    done = folder.metrics()
+    command("resume", folder.path, "engine=inline")
+    assert list(folder.summary()["stages"]) == ["global", "pruned", "finetuned"]
+    assert all(
+        now["loss"] == row["loss"] for now, row in zip(folder.metrics()[1:], done[1:], strict=False)
+    )
+    for stage in ("global",) if "central" in name else ("global", "pruned", "finetuned"):
+        torch.testing.assert_close(weights(folder, stage), weights(whole, stage), atol=1e-5, rtol=0)
+
+
+def test_its_plug_in_still_gets_each_update_and_trains_the_same_weights(stored):
+    released = RunFolder(stored / "with-plug-in")
+    folder = LocalGrid(2).finish(prepare(Path("run"), preset=str(released.config_file)))
+    now, then = (Checkpoints(f.checkpoints / "train").latest().state for f in (folder, released))
+    assert then["plugins/median/sizes"].shape == (3,)
+    torch.testing.assert_close(now, then, atol=1e-5, rtol=0)
+
+
+def test_its_deployment_folders_open_and_take_another_site(stored):
+    site = SiteFolder(stored / "federation/sites/north")
+    assert (site.address(), site.node().name) == ("localhost:18443", "north")
+    coordinator = CoordinatorFolder.open(stored / "federation/coordinator")
+    registered = coordinator.sites()
+    assert (sorted(registered), coordinator.port("control_port")) == (["St Mary's", "north"], 18444)
+    coordinator.authority.unlink()  # its key is not among the fixtures
+    command("deploy", "localhost:18443", "east", "--out", stored / "federation")
+    assert coordinator.sites().items() > registered.items()
+
+
+CONFIGS = json.loads((HERE / "format-1/configs.json").read_text())
+
+
+def test_each_setting_added_since_has_a_value_that_keeps_the_old_recipe():
+    assert set(keys_of(Config)) == {*CONFIGS["keys"], *ADDED_SETTINGS}
+
+
+@pytest.mark.parametrize("preset", CONFIGS["presets"])
+def test_an_old_config_means_the_old_recipe(preset):
+    Path("config.yaml").write_text(CONFIGS["presets"][preset])
+    old = dict(flatten(yaml.safe_load(CONFIGS["presets"][preset])))
+    del old["format"]
+    for config in (resolve("config.yaml", {}), RunFolder(Path()).config()):
+        now = to_flat(config)
+        assert now == old | {key: ADDED_SETTINGS[key] for key in now.keys() - old.keys()}

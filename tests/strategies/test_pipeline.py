@@ -1,5 +1,6 @@
-"""Whole runs through the real strategies and ClientApp, on the in-process grid."""
+"""Whole runs, through the real phases of server and clients."""
 
+import copy
 import json
 import re
 import shutil
@@ -7,15 +8,33 @@ import shutil
 import pytest
 import torch
 
+from clients.phases import scoring
 from fl_debias import load_model, personalize
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.commands.runs import reopen_to_prune
 from fl_debias.config.layers import read_overrides
+from fl_debias.debiasing.stages import STAGES, Stage
 from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import survey
+from strategies.pipeline import PHASES
+from strategies.session import Made
 from tests.support import layouts
-from tests.support.runs import QUICK, TRAINING_ONLY, finish, private_state, run, same, weights
+from tests.support.grid import (
+    LocalGrid,
+    clients_of,
+    kind_of,
+)
+from tests.support.runs import (
+    QUICK,
+    TRAINING_ONLY,
+    finish,
+    prepare,
+    private_state,
+    run,
+    same,
+    weights,
+)
 
 STAGE_KEYS = {
     "accuracy",
@@ -71,10 +90,54 @@ def test_the_stored_models_give_the_reported_figures(finished, stage):
     assert scores["parameters"] == sum(p.numel() for p in shared.parameters())
 
 
-def test_prbm_follows_the_pruning(finished):
-    offset = storage.read_tensors(finished.clients / "0/personal/pruned.safetensors")[0]["offset"]
-    prbm = private_state(finished)["plugins/dbe/prbm"]
-    assert len(offset) == load_model(finished.path, "pruned").head.in_features < len(prbm)
+def test_prbm_follows_the_pruning(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(scoring, "calibrate", lambda model, samples, offset, *_: offset)
+    folder = RunFolder(shutil.copytree(finished.path, tmp_path / "run"))
+    (folder.results / "pruned.json").unlink()
+    own = finish(folder).clients / "0/personal/pruned.safetensors"
+    # The head's surviving columns show which features stayed.
+    whole, smaller = (weights(folder, stage)["head.weight"].T for stage in ("global", "pruned"))
+    kept = (whole[:, None] == smaller).all(2).any(1)
+    assert 0 < kept.sum() < len(kept)
+    prbm = private_state(folder)["plugins/dbe/prbm"]
+    assert torch.equal(storage.read_tensors(own)[0]["offset"], prbm[kept])
+
+
+def test_a_new_stage_is_one_row_and_its_phase(tmp_path, monkeypatch):
+    def round_weights(session, stage, start):
+        model = copy.deepcopy(start.model)
+        model.load_state_dict({k: v.round(decimals=2) for k, v in model.state_dict().items()})
+        return Made(model, start.plan)
+
+    row = Stage("rounded", "low-precision", "finetuned", "round", lambda bise: True)
+    monkeypatch.setitem(STAGES, row.name, row)
+    monkeypatch.setitem(PHASES, row.phase, round_weights)
+    folder = run(tmp_path, *QUICK)
+    assert list(folder.summary()["stages"]) == ["global", "pruned", "finetuned", "rounded"]
+    assert "low-precision" in folder.report_file.read_text()
+    expected = weights(folder, "finetuned")["head.weight"].round(decimals=2)
+    assert torch.equal(load_model(tmp_path, "rounded", client="1").head.weight, expected)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_weights_do_not_depend_on_how_clients_share_messages(finished, tmp_path, nodes):
+    sizes = set()
+    grid = LocalGrid(
+        nodes, lambda m, reply: sizes.add(len(clients_of(m)) if m.content else 0) or reply
+    )
+    folder = grid.finish(prepare(tmp_path, *QUICK))
+    assert 4 - nodes in sizes
+    assert same(weights(folder, "finetuned"), weights(finished, "finetuned"))
+    assert folder.summary()["stages"] == finished.summary()["stages"]
+
+
+def test_an_inline_run_leaves_the_callers_threads_and_random_state(tmp_path):
+    folder, state = (
+        prepare(tmp_path, *TRAINING_ONLY, "rounds=1", "threads=2"),
+        torch.get_rng_state(),
+    )
+    finish(folder)
+    assert (torch.get_num_threads(), torch.equal(torch.get_rng_state(), state)) == (1, True)
 
 
 def test_pruning_later_equals_pruning_at_once_and_keeps_earlier_results(finished, tmp_path):
@@ -146,7 +209,7 @@ def test_central_bise_on_the_operators_own_data(mnist_folder, tmp_path):
     routes = set()
 
     def watch(message, reply):
-        routes.add(message.metadata.message_type)
+        routes.add(kind_of(message))
         return reply
 
     settings = [word for word in QUICK if "finetune.rounds" not in word]
@@ -158,7 +221,7 @@ def test_central_bise_on_the_operators_own_data(mnist_folder, tmp_path):
     )
     folder = run(tmp_path / "run", *settings, *data, preset="biased-mnist", intercept=watch)
     assert "finetuned" in folder.summary()["stages"]
-    assert not routes & {"train.search", "train.retrain"}
+    assert not routes & {"TrainProbes", "MaskGradient", "Finetune"}
 
 
 def test_sampled_clients_follow_the_seed(tmp_path):
@@ -166,7 +229,7 @@ def test_sampled_clients_follow_the_seed(tmp_path):
         seen = []
 
         def watch(message, reply):
-            seen.append((message.metadata.message_type, message.metadata.dst_node_id))
+            seen.append((kind_of(message), message.content and clients_of(message)[0]))
             return reply
 
         run(
@@ -177,7 +240,7 @@ def test_sampled_clients_follow_the_seed(tmp_path):
             f"seed={seed}",
             intercept=watch,
         )
-        return [node for route, node in seen if route == "train.round"]
+        return [node for route, node in seen if route == "Train"]
 
     first = sampled(0, "a")
     assert len(first) == 6 >= len(set(first)) > 2

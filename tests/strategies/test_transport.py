@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies.transport import Pace, exchange
+from strategies.federation.courier import Pace, exchange
 
 
 class ShuffledGrid:

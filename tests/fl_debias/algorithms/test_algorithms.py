@@ -9,15 +9,18 @@ from torch import nn
 
 from bise_pruning.samples import Samples
 from clients.local.learner import Learner
+from fl_debias import Algorithm, Plugin, ServerPlugin, personalize
 from fl_debias.algorithms.base import Update
 from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
-from fl_debias.algorithms.dbe import Consensus
 from fl_debias.algorithms.fedgen import NOISE, FedGenSettings, GeneratorTraining
-from fl_debias.base.tensors import WeightedMean, prefixed, section
-from fl_debias.config.layers import read_overrides
+from fl_debias.algorithms.registry import ALGORITHMS
+from fl_debias.base import seeds, storage
+from fl_debias.base.tensors import prefixed, section
+from fl_debias.config.layers import presets, read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.models.split import SplitModel
-from tests.support.runs import TRAINING_ONLY, run, same, weights
+from tests.support.grid import LocalGrid
+from tests.support.runs import TRAINING_ONLY, prepare, run, same, weights
 
 RNG = np.random.default_rng(0)
 X, Y, LR = RNG.normal(size=(5, 3)), np.array([0, 1, 1, 0, 1]), 0.3
@@ -68,7 +71,7 @@ def descend(w, loss, only=None):
     return after
 
 
-def local_round(settings, private=None, broadcast=None, purpose="train"):
+def local_round(settings, private=None, broadcast=None, warms_up=False):
     """The real client code: (shared weights, private state, reports) after full-batch steps."""
     recipe = f"train.lr={LR} train.momentum=0 train.clip=null train.batch_size=5 {settings}"
     model = SplitModel(nn.Linear(3, 4, bias=False), nn.Linear(4, 2, bias=False))
@@ -78,12 +81,16 @@ def local_round(settings, private=None, broadcast=None, purpose="train"):
     )
     client = SimpleNamespace(
         name="a",
+        seeded=lambda *context: seeds.seeded(0, *context),
         config=config,
         run=SimpleNamespace(skeleton=model),
         data=SimpleNamespace(train=train),
     )
     learner = Learner(client, tensors(GLOBAL), tensors(private or {}))
-    _, reports = learner.train(purpose, 1, broadcast or {})
+    if warms_up:
+        _, reports = learner.plain_epoch("warm-up", 0, ["dbe"], {})
+    else:
+        _, reports = learner.train(1, broadcast or {})
     return *learner.shared_and_private(), reports
 
 
@@ -112,7 +119,9 @@ def test_two_dbe_steps(form, scale):
 
     settings = f"dbe.enabled=true dbe.kappa=2 dbe.momentum=0.25 dbe.distance={form} train.epochs=2"
     shared, private, reports = local_round(
-        f"{settings} dbe.consensus=every-round", {PRBM: OFFSET}, tensors({"dbe/mean": MEAN})
+        f"{settings} dbe.consensus=every-round dbe.client_mean=running",
+        {PRBM: OFFSET},
+        tensors({"dbe/mean": MEAN}),
     )
     assert_equal(shared | private, expected)
     assert list(private) == [PRBM]
@@ -134,26 +143,53 @@ def test_each_half_of_dbe_has_its_own_switch():
 @pytest.mark.parametrize("kind", ["running", "exact"])
 def test_the_warm_up_is_one_plain_epoch(kind):
     *_, reports = local_round(
-        f"dbe.enabled=true dbe.client_mean={kind} train.epochs=3", purpose="warm-up"
+        f"dbe.enabled=true dbe.client_mean={kind} train.epochs=3", warms_up=True
     )
     seen_by = GLOBAL if kind == "running" else descend(GLOBAL, plain)
     assert_equal(reports, {"dbe/mean": features(seen_by).mean(0)})
 
 
-def test_the_consensus_weighs_clients_by_size():
-    consensus = Consensus(1)
-    for size, mean in ((1, 4.0), (3, 8.0)):
-        consensus.collect(Update(size, {}, {"mean": torch.tensor([mean])}))
-    assert consensus.finish({})["mean"].tolist() == [7]
+def test_outside_the_papers_presets_a_client_reports_its_exact_mean():
+    for name in presets():
+        if (dbe := resolve(name, {}).dbe).enabled:
+            assert (dbe.client_mean == "running") == name.startswith("dbe-paper"), name
 
 
-def test_averaging_keeps_integer_buffers():
-    mean = WeightedMean()
-    mean.add({"var": torch.tensor(1.0), "batches": torch.tensor(2)}, 1)
-    mean.add({"var": torch.tensor(5.0), "batches": torch.tensor(7)}, 3)
-    torch.testing.assert_close(
-        mean.result(), {"var": torch.tensor(4.0), "batches": torch.tensor(6)}
-    )
+class Sizes(Plugin):
+    def finish(self, model, samples):
+        is_largest = len(samples) > 450
+        return {"rows": torch.tensor(len(samples))} | (
+            {"large": torch.ones(1)} if is_largest else {}
+        )
+
+
+class MeanSize(ServerPlugin):
+    warms_up = True
+
+    def report_shapes(self):
+        return {"rows": (), "large": (1,), "never": (2,)}
+
+    def next_state(self, state, mean):
+        return state or mean.report
+
+
+class WarmsUp(Algorithm):
+    def plugins(self, model):
+        return {"sizes": Sizes()}
+
+    def server_plugins(self, model):
+        return {"sizes": MeanSize()}
+
+
+def test_any_plug_in_can_warm_up_and_gets_means_weighted_by_size(tmp_path, monkeypatch):
+    monkeypatch.setitem(ALGORITHMS, "warms-up", WarmsUp)
+    folder = run(tmp_path, *TRAINING_ONLY, "rounds=1", "algorithm.name=warms-up")
+    rows = np.array([own[0] for own in storage.read_json(folder.roster_file)["sizes"].values()])
+    assert 0 < (rows > 450).sum() < 3
+    state, _ = storage.read_tensors(next((folder.checkpoints / "warm-up").iterdir()))
+    expected = {"rows": rows @ rows / rows.sum(), "large": [1.0]}
+    torch.testing.assert_close(section("plugins/sizes", state), tensors(expected))
+    assert state["plugins/dbe/mean"].any()
 
 
 def test_fedprox():
@@ -194,11 +230,10 @@ def test_fedgen_on_a_client():
     assert_equal(reports, {"fedgen/frequencies": np.array([0.4, 0.6])})
 
 
-def test_fedgen_on_the_server_follows_the_larger_client():
+def test_fedgen_on_the_server_follows_the_mean_head():
     server, head = GeneratorTraining(nn.Linear(4, 2), FedGenSettings()), tensors(GLOBAL)[HEAD]
-    server.collect(Update(3, {HEAD: head}, {"frequencies": torch.tensor([1.0, 0.0])}))
-    server.collect(Update(1, {HEAD: -head}, {"frequencies": torch.tensor([0.0, 1.0])}))
-    state = server.finish(server.initial_state())
+    mean = Update(4, {HEAD: head / 2}, {"frequencies": torch.tensor([0.75, 0.25])})
+    state = server.next_state(server.initial_state(), mean)
     assert state["frequencies"].tolist() == [0.75, 0.25]
     server.generator.load_state_dict(section("generator", state))
     generated, labels = server.generator(torch.ones(2), 100, None)
@@ -284,9 +319,54 @@ def test_a_kept_optimiser_makes_rounds_equal_to_epochs(tmp_path):
     )
 
 
-@pytest.mark.parametrize("balance", [None, torch.tensor([5.0, 1, 1, 9])])
-def test_calibration_finds_the_clients_label_odds_however_the_bias_is_balanced(balance):
-    model = SplitModel(nn.Identity(), nn.Linear(4, 2))
-    samples = Samples(torch.zeros(4, 4).__getitem__, torch.tensor([1, 1, 1, 0]), torch.empty(4, 0))
-    offset = calibrate(model, samples, torch.zeros(4), CalibrationSettings(), balance)
-    assert model.head(offset).detach().diff().exp().item() == pytest.approx(3, rel=0.01)
+def shortcut_model():
+    """Its logit difference is its one input, which is -2 or 2 as the bias says."""
+    model = SplitModel(nn.Identity(), nn.Linear(1, 2, bias=False))
+    model.head.weight.data = torch.tensor([[-0.5], [0.5]])
+    return model
+
+
+def best_shift(inputs, labels, weights):
+    shifts = np.linspace(-6, 6, 12001)[:, None]
+    losses = np.logaddexp(0, (inputs.numpy().T + shifts) * (1 - 2 * labels.numpy())) @ weights
+    return shifts[losses.argmin(), 0]
+
+
+# Label 1 has 90 rows with the bias and 30 without. Label 0 has 20 and 40.
+SIZES = torch.tensor([90, 30, 20, 40])
+LABELS, BIASES = (torch.tensor(v).repeat_interleave(SIZES) for v in ([1, 1, 0, 0], [1, 0, 1, 0]))
+INPUTS = 4.0 * BIASES[:, None] - 2
+# Within a label both bias values weigh alike, and the labels keep their odds.
+BALANCED = np.repeat([60 / 90, 60 / 30, 30 / 20, 30 / 40], SIZES)
+
+
+@pytest.mark.parametrize("samples", [1000, 179])
+def test_calibration_balances_the_bias_within_each_label(samples):
+    model, data = shortcut_model(), Samples(INPUTS.__getitem__, LABELS, BIASES[:, None])
+
+    def shift(balance):
+        fits = (
+            calibrate(model, data, torch.zeros(1), CalibrationSettings(samples=samples), balance)
+            for _ in range(20)
+        )
+        return float(np.mean([offset.item() for offset in fits]))
+
+    plain, balanced = (best_shift(INPUTS, LABELS, w) for w in (np.ones(180), BALANCED))
+    assert balanced - plain > 0.5
+    assert shift(None) == pytest.approx(plain, abs=0.02)
+    assert shift(1 / SIZES.repeat_interleave(SIZES)) == pytest.approx(balanced, abs=0.15)
+
+
+@pytest.mark.parametrize("biases", [BIASES, BIASES[:, None].numpy(), ["FM"[b] for b in BIASES]])
+def test_personalize_takes_bias_labels(biases):
+    shift = personalize(shortcut_model(), INPUTS, LABELS, biases).head.bias.diff().item()
+    assert shift == pytest.approx(best_shift(INPUTS, LABELS, BALANCED), abs=0.01)
+
+
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "fedavg"])
+def test_an_algorithm_gives_the_same_through_flowers_messages(tmp_path, name):
+    settings = *TRAINING_ONLY, "rounds=2", "data.share=0.3", f"algorithm.name={name}"
+    inline = run(tmp_path / "inline", *settings)
+    sent = LocalGrid(2).finish(prepare(tmp_path / "sent", *settings))
+    assert same(weights(sent), weights(inline))
+    assert sent.summary()["stages"] == inline.summary()["stages"]

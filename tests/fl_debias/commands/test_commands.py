@@ -1,4 +1,4 @@
-"""The command line in this process, with the in-process grid standing in for Flower."""
+"""The command line in this process, with the inline engine standing in for Flower."""
 
 import csv
 import math

@@ -12,14 +12,17 @@ import torch
 from flwr.app import Error, Message
 
 from fl_debias import load_model
-from fl_debias.base import storage
 from fl_debias.commands.apps import APP
 from fl_debias.commands.runs import reopen_to_prune
 from fl_debias.folders.run import RunFolder
 from fl_debias.launch.environment import flower_environment
-from fl_debias.protocol.wire import unpack
 from tests.support.commands import Command
 from tests.support.deployment import SITES, Deployment
+from tests.support.grid import (
+    clients_of,
+    kind_of,
+    order_of,
+)
 from tests.support.runs import QUICK, TRAINING_ONLY, finish, private_state, run, same, weights
 
 pytestmark = pytest.mark.skipif(
@@ -172,20 +175,16 @@ def test_a_run_outlives_a_killed_site_and_a_cut_cable(tmp_path):
         *TRAINING_ONLY,
         "rounds=40",
         "quorum=0.5",
-        intercept=missing(absent, folder),
+        intercept=missing(absent),
     )
     assert_equals_simulation(deployment, folder, twin)
 
 
-def missing(absent, folder):
-    sizes = storage.read_json(folder.roster_file)["sizes"]
-    by_size = sorted(sizes, key=lambda name: -sizes[name][0])
-
+def missing(absent):
     def intercept(message, reply):
-        if message.metadata.message_type == "train.round":
-            client = by_size[(9000 - message.metadata.dst_node_id) // 7]
-            if absent.get(unpack(message.content).fields["round"]) == client:
-                return Message(Error(0, "away"), reply_to=message)
+        is_round = kind_of(message) == "Train"
+        if is_round and absent.get(order_of(message).fields["round"]) in clients_of(message):
+            return Message(Error(0, "away"), reply_to=message)
         return reply
 
     return intercept

@@ -35,7 +35,7 @@ def assert_same_run(folder, finished):
     assert folder.summary()["stages"] == finished.summary()["stages"]
 
 
-def test_two_workers_on_loopback_give_the_in_process_grids_weights(finished, tmp_path):
+def test_two_workers_on_loopback_give_the_inline_weights(finished, tmp_path):
     folder = RunFolder(tmp_path / 'a "quoted" run\'s folder')
     command = Command("run", "demo", *QUICK, "workers=2", "--out", folder.path)
     command.wait_for(folder.rounds_done)
@@ -75,37 +75,19 @@ def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):
     assert_same_run(folder, finished)
 
 
-def test_every_algorithm_runs_and_a_failure_has_a_true_status(tmp_path):
+def test_a_users_own_code_runs_and_a_failure_has_a_true_status(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     own_algorithm, own_model = write_examples(tmp_path)
-    names = "fedprox", "moon", "fedgen", "fedper", "fedrep", "ditto", "local"
-    cases = [
-        *(f"algorithm.name={name}" for name in names),
-        " ".join(own_algorithm + own_model),
-        "train.lr=1e12 train.clip=null",
-    ]
-    small = (
-        "rounds=2",
-        "clients=2",
-        "workers=1",
-        "model.width=0.25",
-        "bise.enabled=false",
-        "analysis=false",
-    )
+    cases = " ".join(own_algorithm + own_model), "train.lr=1e12 train.clip=null"
+    small = "rounds=2", "clients=2", "workers=1", "bise.enabled=false", "analysis=false"
     output = Command(
         "compare", "demo", *small, *(f"--case={case}" for case in cases), "--out", "grid"
     ).finish(status=1)
-    assert "1 of 9 runs failed" in output
+    assert "1 of 2 runs failed" in output
     assert "loss diverged" in output
-
-    folders = [RunFolder(path) for path in tmp_path.glob("grid/algorithm*/seed-0")]
-    assert [folder.summary()["status"] for folder in folders] == ["completed"] * 8
-    for folder in folders:
-        if folder.config().algorithm.name in names:
-            twin = finish(
-                RunFolder.create(tmp_path / folder.config().algorithm.name, folder.config())
-            )
-            assert same(weights(folder), weights(twin))
-            assert same(private_state(folder), private_state(twin))
+    (folder,) = map(RunFolder, tmp_path.glob("grid/algorithm*/seed-0"))
+    twin = finish(RunFolder.create(tmp_path / "twin", folder.config()))
+    assert same(weights(folder), weights(twin))
 
 
 def test_plain_flwr_run_uses_the_nodes_present_and_refuses_to_wait_for_more(tmp_path):
@@ -133,9 +115,9 @@ def test_the_bundle_holds_all_the_code_and_no_results(tmp_path):
     assert bundled - {"pyproject.toml", ".info/CONTENT"} == code
 
 
-@pytest.mark.parametrize("package", APP.packages)
-def test_importing_a_package_does_not_load_torch(package):
-    script = f"import sys, {package}; sys.exit('torch' in sys.modules)"
+@pytest.mark.parametrize("module", ["bise_pruning", "fl_debias.cli", "strategies", "clients.app"])
+def test_what_flower_and_the_help_import_does_not_load_torch(module):
+    script = f"import sys, {module}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

@@ -15,6 +15,7 @@ from fl_debias.launch.memory import CONTEXT_BYTES, client_bytes
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Machine, Resources
 from fl_debias.preflight import survey
+from fl_debias.protocol.training import Train
 from tests.support.commands import Command
 from tests.support.network import Network
 from tests.support.runs import TRAINING_ONLY, private_state, run, same, weights
@@ -70,7 +71,7 @@ def test_a_cluster_gets_no_more_workers_than_there_are_clients():
 
 
 def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch):
-    monkeypatch.setitem(handlers.HANDLERS, "train.round", lambda *_: torch.empty(1 << 50))
+    monkeypatch.setitem(handlers.HANDLERS, "Train", (Train, lambda *_: torch.empty(1 << 50)))
     with pytest.raises(RunError, match=r"out of memory.*workers.*train\.batch_size"):
         run(tmp_path, *TRAINING_ONLY)
 

@@ -45,9 +45,7 @@ class Courier:
             if message.metadata.dst_node_id not in connected:
                 return "it is not connected."
             # A finished model is worth the wait.
-            if message.metadata.dst_node_id in busy and message.metadata.message_type.startswith(
-                "train."
-            ):
+            if message.metadata.dst_node_id in busy and message.metadata.message_type == "train":
                 return "it has still not answered an earlier message."
             return None
 

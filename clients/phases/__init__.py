@@ -1,0 +1,1 @@
+"""A client's side of each phase: its part of each sum."""

@@ -1,0 +1,14 @@
+"""What keeps a stored config.yaml meaning the recipe that it was written for.
+
+Such a file lists every setting that had an effect, so a changed default cannot reach it. A
+setting that was added since could, through its default or a preset. So each is listed here, with
+the value under which a run behaves as it did before.
+"""
+
+from typing import Any
+
+ADDED_SETTINGS: dict[str, Any] = {
+    "engine": "flower",
+    "train.past_rates": [],
+    "train.restart_lr": None,
+}

@@ -1,0 +1,1 @@
+"""The server's side of each phase: what to ask, and what to do with the sum."""

@@ -1,0 +1,151 @@
+"""The mask search, and the baselines that prune as much by other rules.
+
+With the sampled schedule a round is one step of the central search: clients send the gradient
+of their part of the batch, and the server takes the step. No client's masks can drift towards
+its own labels, which is what keeps the search stable. With the epochs schedule each client
+makes a pass of its own, and the server averages the masks.
+"""
+
+import hashlib
+from collections.abc import Callable
+
+import safetensors.torch
+from torch import Tensor
+
+from bise_pruning.analysis import find_structure
+from bise_pruning.baselines import magnitude_mask, random_mask
+from bise_pruning.gates import GatedModel
+from bise_pruning.local import LocalSource
+from bise_pruning.masks import Masks
+from bise_pruning.search import search, search_round
+from bise_pruning.structure import Structure
+from bise_pruning.surgery import remove
+from fl_debias.base import seeds
+from fl_debias.base.tensors import Tensors, snapshot
+from fl_debias.data.inputs.augment import augmented
+from fl_debias.debiasing.stages import PRUNED, Stage
+from fl_debias.folders.checkpoints import Checkpoint
+from fl_debias.models.build import example_inputs
+from fl_debias.models.split import SplitModel
+from fl_debias.protocol.requests import Request
+from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
+from fl_debias.protocol.sums import S
+from strategies.operator import Operator
+from strategies.session import Made, Session
+
+_BEST = "best-logits"
+
+
+def prune(session: Session, stage: Stage, start: Made) -> Made:
+    structure = find_structure(start.model, example_inputs(session.federation.schema), "head")
+    sizes, features = (session.operator or session).counts.shape[1:], start.model.head.in_features
+    masks = Masks(structure.units, features, sizes, session.config.bise)
+    if session.operator:
+        mask = _search_centrally(session, session.operator, start.model, structure, masks)
+    else:
+        mask = FederatedSource(session, start.model, structure, masks).search()
+    pruning = {"kept": structure.kept(mask), "left_whole": structure.left_whole}
+    session.folder.write_result("pruning", pruning)
+    return _removed(session, start, structure, mask)
+
+
+def prune_at_random(session: Session, stage: Stage, start: Made) -> Made:
+    structure, like = _found(session)
+    with seeds.seeded(session.config.seed, "server", stage.name):
+        return _removed(session, start, structure, random_mask(structure, like))
+
+
+def prune_by_magnitude(session: Session, stage: Stage, start: Made) -> Made:
+    structure, like = _found(session)
+    return _removed(session, start, structure, magnitude_mask(structure, like, start.model))
+
+
+class FederatedSource:
+    """The clients, as the search's source of gradients."""
+
+    def __init__(
+        self, session: Session, model: SplitModel, structure: Structure, masks: Masks
+    ) -> None:
+        self.session, self.structure, self.masks = session, structure, masks
+        self._frozen = snapshot(model)
+        self._digest = hashlib.sha256(safetensors.torch.save(self._frozen)).hexdigest()[:16]
+        self._holders: list[str] = []  # who has the frozen model on disk
+
+    def search(self) -> Tensor:
+        masks = self.masks
+
+        def advance(now: Checkpoint, what: str) -> dict[str, float]:
+            masks.load_state_dict(now.state, strict=False)
+            masks.best = (now.notes["best"], now.state[_BEST]) if _BEST in now.state else None
+            metrics, now.state = search_round(self, now.round), snapshot(masks)
+            if masks.best:
+                now.notes["best"], now.state[_BEST] = masks.best
+            return metrics
+
+        start = Checkpoint(0, snapshot(masks))
+        state = self.session.run_rounds("search", masks.settings.rounds, start, advance).state
+        return self.structure.mask(state.get(_BEST, state["logits"]))
+
+    def train_probes(self, round_: int) -> None:
+        probes = [name for name in self.masks.state_dict() if name.startswith("probe")]
+        sums = self._total(TrainProbes, round_, wanted=probes)
+        self.masks.load_state_dict(sums.mean(self.masks.state_dict()), strict=False)
+
+    def gradient(self, round_: int) -> float:
+        learnt = dict(self.masks.named_parameters())
+        sums = self._total(MaskGradient, round_, wanted=list(learnt))
+        for name, gradient in sums.mean(self.masks.state_dict()).items():
+            learnt[name].grad = gradient
+        return sums.loss / sums.share
+
+    def epoch(self, round_: int) -> float:
+        sums = self._total(MaskEpoch, round_, wanted=list(self.masks.state_dict()))
+        self.masks.load_state_dict(sums.mean(self.masks.state_dict()))
+        return sums.loss / sums.share
+
+    def validate(self, round_: int) -> float:
+        sums = self._total(ValidateMasks, round_)
+        return sums.hits / sums.total if sums.total else 0.0
+
+    def _total(self, kind: Callable[..., Request[S]], round_: int, **own: list[str]) -> S:
+        session, federation = self.session, self.session.federation
+        # A client that failed to answer may have lost the model, so it goes out again.
+        lacking = set(session.debiasers).difference(self._holders)
+        is_needed = lacking and lacking.difference(federation.transport.absent())
+        frozen = (self._frozen, self.structure) if is_needed else ({}, None)
+        request = kind(round_, snapshot(self.masks), session.counts, self._digest, *frozen, **own)
+        what = f"Round {round_} of 'search'"
+        sums, self._holders = federation.total(request, session.debiasers, what)
+        return sums
+
+
+def _search_centrally(
+    session: Session, operator: Operator, model: SplitModel, structure: Structure, masks: Masks
+) -> Tensor:
+    def work() -> Tensors:
+        settings, data = session.config.bise, operator.data
+        gated, train = (
+            GatedModel(operator.copy_of(model), structure),
+            augmented(data.train, settings.augment),
+        )
+        source = LocalSource(
+            gated, masks.to(gated.device), train, operator.weights, data.validation
+        )
+        for round_, metrics in search(source):
+            session.metrics.record("search", round_, metrics)
+            session.show_progress("search", round_, settings.rounds)
+        session.metrics.write()
+        return {"mask": structure.mask(masks.chosen).cpu()}
+
+    return operator.once("search", work)["mask"]
+
+
+def _found(session: Session) -> tuple[Structure, Tensor]:
+    found = session.made[PRUNED.name].found
+    assert found is not None
+    return found
+
+
+def _removed(session: Session, start: Made, structure: Structure, mask: Tensor) -> Made:
+    pruned = remove(start.model, structure, mask, example_inputs(session.federation.schema))
+    return Made(pruned, structure.plan(mask), (structure, mask))
