@@ -66,6 +66,7 @@ def _experiment(found: Survey) -> Flat:
     """What one site could not tell from its own rows is pinned."""
     data, encoding = found.config.data, found.schema.encoding
     flat = {k: v for k, v in to_flat(found.config).items() if not k.startswith(_SIMULATION_ONLY)}
+    flat.pop("data.encoding", None)  # the folders are in UTF-8
     if data.name in OWN:
         flat["data.classes"] = found.schema.labels
     if data.name in LISTED:
@@ -143,8 +144,7 @@ def _write_pixels(pixels: Pixels, rows: Array, path: Path) -> None:
 
 def _source(data: DataSettings) -> Table:
     assert data.path is not None
-    assert data.label is not None
-    return read_table(manifest_or(data.path), [data.label, *data.bias])
+    return read_table(manifest_or(data.path), data)
 
 
 def _cells(column: Column, rows: Array) -> list[str]:

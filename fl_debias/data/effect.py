@@ -14,6 +14,7 @@ _DATA_SETTINGS = {
     "classes": OWN,
     "client": LISTED,
     "split": LISTED,
+    "encoding": ("table", "text", "image-list"),
     "image": ("image-list",),
     "text": ("text",),
     **dict.fromkeys(("bias_as_feature", "ignore", "categorical", "numeric", "decimal"), ("table",)),

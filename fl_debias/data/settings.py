@@ -77,6 +77,8 @@ class DataSettings(Settings):
     """Columns of a table to read as categories, whatever they look like."""
     numeric: Annotated[list[str], Listed] = []
     """Columns of a table to read as numbers, even at a site where they are empty."""
+    encoding: str | None = None
+    """Of a CSV file, such as `windows-1250`. By default it is guessed, and `check` shows it."""
     decimal: Literal["point", "comma"] | None = None
     """`point` or `comma`, where a table's numbers leave it open."""
     image_size: int | None = Field(default=None, ge=8, le=1024)

@@ -44,7 +44,7 @@ def read_site(data: DataSettings, path: Path, cache: Path, seed: int) -> Shard:
 def _split_column(data: DataSettings, path: Path, label: str) -> str | None:
     if data.name == "arrays":
         return split_column(read_npz(arrays_or(path))[1], label)
-    return split_column(read_table(manifest_or(path), [label, *data.bias]), label)
+    return split_column(read_table(manifest_or(path), data), label)
 
 
 def _stored(stored: storage.Json, path: Path, data: DataSettings) -> Dataset:

@@ -86,13 +86,8 @@ class Predictor:
             return image_files(files, encoding["shape"][1], None), [
                 str(f.relative_to(root)) for f in files
             ]
-        expected = [
-            *encoding.get("numeric", ()),
-            *encoding.get("categorical", ()),
-            data.text,
-            data.image,
-        ]
-        return self._from_table(read_table(path, [name for name in expected if name]))
+        expected = [*encoding.get("numeric", ()), *encoding.get("categorical", ())]
+        return self._from_table(read_table(path, data, expected or [data.text or data.image or ""]))
 
     def _from_table(self, table: Table) -> tuple[RawInputs, Sequence[str]]:
         encoding, data = self._schema.encoding, self._data

@@ -23,17 +23,20 @@ DEFAULT_IMAGE_SIZE = 64
 MAX_BIAS_VALUES = 200
 
 
-def read_table(path: Path, expected: Sequence[str] = ()) -> Table:
+def read_table(path: Path, data: DataSettings, expected: Sequence[str] = ()) -> Table:
     """CSV or Parquet. The last one is remembered, since its kind is found before it is used."""
-    return _read_table(path, tuple(expected), path.stat().st_mtime_ns if path.exists() else 0)
+    names = tuple(filter(None, expected or (data.label, *data.bias)))
+    return _read_table(path, names, data.encoding, path.exists() and path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=1)
-def _read_table(path: Path, expected: tuple[str, ...], modified: int) -> Table:
+def _read_table(
+    path: Path, expected: tuple[str, ...], encoding: str | None, modified: int
+) -> Table:
     if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
         raise UserError(f"{path} is a spreadsheet. Save it as CSV.")
     is_parquet = path.suffix.lower() in (".parquet", ".pq")
-    return read_parquet(path) if is_parquet else read_csv(path, expected)
+    return read_parquet(path) if is_parquet else read_csv(path, expected, encoding)
 
 
 def manifest_or(path: Path) -> Path:
@@ -64,7 +67,7 @@ def listed(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     if settings.name == "arrays":
         inputs, table = read_npz(arrays_or(_path(settings)))
     else:
-        table = read_table(manifest_or(_path(settings)), [settings.label, *settings.bias])
+        table = read_table(manifest_or(_path(settings)), settings)
     roles = [
         table.header(name) for name in (settings.label, settings.split, *settings.bias) if name
     ]
@@ -73,7 +76,7 @@ def listed(settings: DataSettings, rng: np.random.Generator) -> Dataset:
 
     labels = cells.categories(table[settings.label])
     usable = np.array([label != cells.MISSING for label in labels])
-    notes = []
+    notes = list(table.notes)
     if unlabelled := int((~usable).sum()):
         first = table.lines[int(usable.argmin())]
         notes.append(
@@ -82,12 +85,8 @@ def listed(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     _require_classes(table, settings.label, labels, settings.is_whole)
 
     if settings.name == "image-list":
-        inputs = listed_images(
-            table,
-            _named(settings.image, "image"),
-            settings.image_size or DEFAULT_IMAGE_SIZE,
-            settings.cache,
-        )
+        size = settings.image_size or DEFAULT_IMAGE_SIZE
+        inputs = listed_images(table, _named(settings.image, "image"), size, settings.cache)
     elif settings.name == "text":
         inputs = Texts(table[_named(settings.text, "text")], settings.tokenizer)
         if empty := inputs.texts.count(""):

@@ -43,7 +43,7 @@ def recognise(settings: DataSettings, name: str | None) -> tuple[str, dict[str, 
             return "own-images", found | _image_recipe(len(table))
         return "own-table", found | _table_recipe(len(table))
 
-    table = read_table(path, [settings.label, *settings.bias] if settings.label else [])
+    table = read_table(path, settings)
     found |= _roles(table, settings)
     taken = [
         found["data.label"],

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
-from fl_debias.base.textfiles import read_text
+from fl_debias.base.textfiles import WESTERN, decode
 
 MAX_BYTES = 2 << 30
 MAX_ROWS = 5_000_000
@@ -43,6 +43,7 @@ class Table:
     lines: Sequence[int]  # where each row stands in the file
     delimiter: str = ","
     unit: str = "line"  # what `lines` counts
+    notes: Sequence[str] = ()  # on how the file was read
 
     @cached_property
     def _headers(self) -> dict[str, str]:
@@ -67,9 +68,12 @@ class Table:
         return UserError(f"{self.path}, {self.unit} {self.lines[row]}: {cause}")
 
 
-def read_csv(path: Path, expected: Sequence[str] = ()) -> Table:
+def read_csv(path: Path, expected: Sequence[str] = (), encoding: str | None = None) -> Table:
     """`expected` column names help to tell the header from any title above it."""
-    text = unicodedata.normalize("NFC", read_text(path, MAX_BYTES))
+    text, used = decode(path, MAX_BYTES, [encoding] if encoding else [*WESTERN, "cp1251", "cp932"])
+    text, note = unicodedata.normalize("NFC", text), f"{path.name} is read as {used}"
+    if not text.isascii() and (word := re.search(r"\w{0,20}[^\x00-\x7f][\w ]{0,20}", text)):
+        note += f", with words such as {word[0]!r}. If they look wrong, set data.encoding"
     delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate, expected))
     try:
         records = _records(text, delimiter)
@@ -96,7 +100,7 @@ def read_csv(path: Path, expected: Sequence[str] = ()) -> Table:
         raise UserError(f"{path} is not a valid CSV file: {error}.") from error
     if not rows:
         raise UserError(f"{path} has no rows below its header.")
-    return Table(path, _named_columns(path, header, rows), lines, delimiter)
+    return Table(path, _named_columns(path, header, rows), lines, delimiter, notes=[f"{note}."])
 
 
 def _records(text: str, delimiter: str) -> Iterator[Record]:
@@ -137,9 +141,7 @@ def _named_columns(
 ) -> dict[str, Sequence[str]]:
     columns: dict[str, Sequence[str]] = {}
     keys = Counter(header_key(name) for name in header if name)
-    for position, (name, cells) in enumerate(
-        zip(header, zip(*rows, strict=False), strict=False), 1
-    ):
+    for position, (name, *cells) in enumerate(zip(header, *rows, strict=False), 1):
         if keys[header_key(name)] > 1:
             raise UserError(f"{path} has two columns named '{name}'.")
         if name or any(cells):

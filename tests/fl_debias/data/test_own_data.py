@@ -109,7 +109,9 @@ def test_only_features_are_features_and_only_training_rows_set_their_scale(tmp_p
     assert encoding["numeric"]["weight"]["mean"] == pytest.approx(training.weight.mean())
     assert encoding["numeric"]["weight"]["deviation"] == pytest.approx(training.weight.std(ddof=0))
     assert sum(len(shard.test) for shard in found.shards.values()) == 100
-    assert found.notes == ["Warning: the column 'patient_id' is left out: it holds identifiers."]
+    assert found.notes[1:] == [
+        "Warning: the column 'patient_id' is left out: it holds identifiers."
+    ]
     assert (
         "sex"
         in look("visits.csv", *ROLES, "data.bias_as_feature=true").schema.encoding["categorical"]
@@ -170,7 +172,7 @@ def changed(row, column, value):
             "Set data.decimal",
         ),
         (CLEAN.splitlines()[0], "no rows"),
-        (b"PK\x03\x04\x00\x00", "not a text file"),
+        (bytes(range(256)), "as text"),
     ],
     ids=lambda value: str(value)[-12:],
 )
