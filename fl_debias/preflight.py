@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,8 +78,6 @@ def survey(config: Config) -> Survey:
     forget_data()  # the files may have changed since this process last saw them
     shards = shards_of(config)
     config = config.model_copy(update={"clients": len(shards)})
-    if config.late_clients >= len(shards):
-        raise UserError(f"late_clients={config.late_clients} leaves no client to train.")
     needs_gpu = config.device == "cuda" or config.train.kernels == "cuda-graphs"
     may_have_gpu = needs_gpu and (torch.cuda.is_available() or "RAY_ADDRESS" in os.environ)
     if config.device == "cuda" and not may_have_gpu:
@@ -90,14 +89,29 @@ def survey(config: Config) -> Survey:
     counts = {
         name: group_counts(shard.encode(schema).train, schema) for name, shard in shards.items()
     }
-    members = list(counts.values())[: len(shards) - config.late_clients]
     sizes = {name: description["sizes"] for name, description in descriptions.items()}
-    require_runnable(config, schema, sizes, torch.stack(members).sum(0))
+    members = roles(sizes, config.late_clients).members
+    require_runnable(config, schema, sizes, torch.stack([counts[name] for name in members]).sum(0))
 
     notes = list(next(iter(shards.values())).dataset.notes)
     if config.data.has_bias_labels and not config.algorithm.kind.has_global_model:
         notes.append(f"{config.algorithm.name} has no global model to prune, so BISE will not run.")
     return Survey(config, schema, shards, counts, notes)
+
+
+class Roles(NamedTuple):
+    members: list[str]  # they train
+    late: list[str]
+    held_out: list[str]
+
+
+def roles(sizes: Mapping[str, Sequence[int]], late: int) -> Roles:
+    """From each client's training, validation and test rows. A held-out one has only the last."""
+    others = [name for name in sizes if sizes[name][0]]
+    if late >= len(others):
+        raise UserError(f"late_clients={late} and data.holdout leave no client to train.")
+    first_late = len(others) - late
+    return Roles(others[:first_late], others[first_late:], [n for n in sizes if not sizes[n][0]])
 
 
 def with_sites(config: Config) -> Config:
@@ -120,14 +134,13 @@ def require_runnable(
     config: Config, schema: Schema, sizes: Mapping[str, Sequence[int]], counts: Tensor
 ) -> None:
     """`counts` are the training rows by group, of all the clients that train."""
-    if not any(test for _, _, test in sizes.values()):
+    if not any(train and test for train, _, test in sizes.values()):
         raise UserError("The data is too small to hold out a test set.")
     if config.tensorboard:
         import_extra("tensorboard", "tensorboard")
     model = build_model(config.model, schema, config.seed)
     if config.debiases:
-        members = list(sizes.values())[: len(sizes) - config.late_clients]
-        validation = sum(validation for _, validation, _ in members)
+        validation = sum(sizes[name][1] for name in roles(sizes, config.late_clients).members)
         if config.bise.data_path:
             held = operator_data(config, schema)
             counts, validation = group_counts(held.train, schema), len(held.validation)
@@ -154,8 +167,9 @@ def require_prunable(
 def operator_data(config: Config, schema: Schema) -> ClientData:
     """What central BISE works on: the operator's own data, or a simulation's clients pooled."""
     if config.bise.data_path is None:
-        shards = list(shards_of(config).values())
-        return pooled(shards[: len(shards) - config.late_clients]).encode(schema)
+        shards = shards_of(config)
+        members = roles({n: [len(s.train)] for n, s in shards.items()}, config.late_clients).members
+        return pooled([shards[name] for name in members]).encode(schema)
     # The clients do the testing, so the operator holds out no rows for it.
     data = config.data.model_copy(update={"path": config.bise.data_path, "test": 0})
     shard = single_shard(data, config.seed)

@@ -32,6 +32,7 @@ class Session:
     # From start-up on:
     members: list[str]  # the clients that train, largest first
     late: list[str]
+    held_out: list[str]  # they have only test rows, which are scored apart
     counts: Tensor  # the members' training rows, by label and the bias that BISE works with
     debiasers: list[str]  # the members behind those counts
     operator: Operator | None = None  # where BISE is central

@@ -48,7 +48,7 @@ def score(client: Client, request: Score) -> ScoreSums:
         personal = learner.algorithm.personal_model(shared, learner.plugins)
 
     refits = config.calibrates or client.name in request.late or (is_debiased and config.has_prbm)
-    if refits and not stage.is_baseline:
+    if refits and len(client.data.train) and not stage.is_baseline:
         # Unbalanced, the new offset would bring the shortcut back.
         balance = _balance(client, request.counts) if is_debiased else None
         offset = _calibrated(client, personal, offset, config.rounds, balance)

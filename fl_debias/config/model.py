@@ -31,6 +31,8 @@ class Config(Settings):
     """Share of the clients that each training round samples."""
     late_clients: int = Field(default=0, ge=0)
     """The last so many clients join only after training, and calibrate an offset alone."""
+    goal: Literal["balanced", "worst-group", "accuracy"] = "balanced"
+    """What debiasing aims at, and what picks the stage that is used by default."""
     evaluate_every: int = Field(default=1, ge=1)
     """Rounds between points on the learning curves."""
     analysis: bool = True

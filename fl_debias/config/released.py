@@ -9,6 +9,7 @@ from typing import Any
 
 ADDED_SETTINGS: dict[str, Any] = {
     "engine": "flower",
+    "goal": "balanced",
     "data.encoding": None,
     "train.past_rates": [],
     "train.restart_lr": None,

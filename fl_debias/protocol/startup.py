@@ -27,7 +27,9 @@ class Describe(Question[Description]):
                 "biases": dict(),
                 "inputs": {"kind": str()},
                 "sizes": [int(train), int(validation), int(test)],
-            } if train > 0 <= min(validation, test) and all(isinstance(n, str) for n in labels):
+            } if min(train, validation, test) >= 0 < train + test and all(
+                isinstance(n, str) for n in labels
+            ):
                 return
         raise BadReply("its description of its data is impossible.")
 

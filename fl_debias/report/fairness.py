@@ -34,17 +34,24 @@ def fairness_sections(stages: Json, results: dict[str, Json], schema: Schema) ->
         yield Section(f"Accuracy by label and {bias}", [text], charts=drawn)
     yield _measures(stages)
     yield _groups(tests, schema)
+    if "held_out" in stages[GLOBAL.name]:
+        yield _held_out({stage: own["held_out"] for stage, own in stages.items()})
 
 
 def _with_interval(value: float, bounds: list[float]) -> str:
     return f"{percent(value)} ({100 * bounds[0]:.1f} to {100 * bounds[1]:.1f})"
 
 
-def _measures(stages: Json) -> Section:
+def _accuracies(stages: Json) -> list[list[str]]:
     rows = [["measure", *(STAGES[stage].title for stage in stages)]]
     for key in stages[GLOBAL.name]["intervals"]:
         cells = (_with_interval(own[key], own["intervals"][key]) for own in stages.values())
         rows.append([key.replace("_", " "), *cells])
+    return rows
+
+
+def _measures(stages: Json) -> Section:
+    rows = _accuracies(stages)
     for bias in stages[GLOBAL.name]["gaps"]:
         for key, name in GAPS.items():
             found = (own["gaps"][bias][key] for own in stages.values())
@@ -59,6 +66,19 @@ def _measures(stages: Json) -> Section:
             "positive rate. Smaller is fairer."
         )
     return Section("Fairness", text, table=rows)
+
+
+def _held_out(stages: Json) -> Section:
+    first, rows = stages[GLOBAL.name], _accuracies(stages)
+    for name in first["clients"] if len(first["clients"]) > 1 else ():
+        rows.append(
+            [f"accuracy at {name}", *(percent(s["clients"][name]) for s in stages.values())]
+        )
+    text = (
+        f"The shared model on {first['rows']:,} rows that took no part in training, and are in no "
+        "other figure. This shows how it may do at a new site."
+    )
+    return Section(f"Held out: {', '.join(first['clients'])}", [text], table=rows)
 
 
 def _groups(tests: dict[str, torch.Tensor], schema: Schema) -> Section:

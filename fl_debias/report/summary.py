@@ -55,7 +55,9 @@ def record_last_round(folder: RunFolder, log: MetricsLog) -> None:
 def _scores(result: Json, training_counts: Tensor | None, weights: GroupWeights | None) -> Json:
     counts = {name: torch.tensor(table) for name, table in result["counts"].items()}
     personal = {k: torch.tensor(own["personal"]) for k, own in result["clients"].items() if own}
-    each = [score for hits in personal.values() if (score := accuracy(hits)) is not None]
+    held_out = result.get("held_out", [])
+    own_scores = {name: accuracy(hits) for name, hits in personal.items()}
+    each = [s for name, s in own_scores.items() if s is not None and name not in held_out]
     scores: Json = group_accuracies(counts.get("test")) | {
         "personalized_accuracy": accuracy(counts["personal"]),
         "parameters": result["parameters"],
@@ -81,6 +83,14 @@ def _scores(result: Json, training_counts: Tensor | None, weights: GroupWeights 
             name: gaps(counts["test"], counts["predicted"], bias)
             for bias, name in enumerate(result["biases"])
         }
+    if "test" in result.get("held_out_counts", {}):
+        test = torch.tensor(result["held_out_counts"]["test"])
+        scores["held_out"] = group_accuracies(test) | {
+            "rows": int(test[1].sum()),
+            "intervals": accuracy_intervals(test),
+            "clients": {name: own_scores.get(name) for name in held_out},
+        }
+        scores["held_out_accuracy"] = scores["held_out"]["accuracy"]
     if late := [personal[name] for name in result["late"] if name in personal]:
         scores["late_client_accuracy"] = accuracy(torch.stack(late).sum(0))
     return scores

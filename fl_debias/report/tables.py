@@ -13,6 +13,7 @@ _COLUMNS = {
     "pattern_accuracy": "by pattern",
     "personalized_accuracy": "personalised",
     "late_client_accuracy": "late clients",
+    "held_out_accuracy": "held out",
 }
 
 

@@ -25,22 +25,27 @@ def score(session: Session, stage: Stage, made: Made) -> None:
         )
 
     request = Score(stage.name, made.plan, weights, session.counts, session.versions, session.late)
-    sums, heard = federation.total(request, unscored, what, 0 if earlier else None)
-    has_shared = session.config.algorithm.kind.has_global_model
-    counts = sums.tables(has_shared)
-    for key, table in (earlier["counts"] if earlier else {}).items():
-        counts[key] = counts[key] + torch.tensor(table)
-
-    clients: Json = (earlier["clients"] if earlier else {}) | {name: {} for name in heard}
+    has_shared, result = session.config.algorithm.kind.has_global_model, earlier or {}
+    clients: Json = result.get("clients", {})
+    heard: list[str] = []
+    for key, is_held_out in (("counts", False), ("held_out_counts", True)):
+        if asked := [name for name in unscored if (name in session.held_out) == is_held_out]:
+            sums, senders = federation.total(request, asked, what, 0 if earlier else None)
+            tables = sums.tables(has_shared)
+            for name, table in result.get(key, {}).items():
+                tables[name] = tables[name] + torch.tensor(table)
+            result[key] = {name: table.tolist() for name, table in tables.items()}
+            heard += senders
+    clients |= {name: {} for name in heard}
 
     def note(client: str, own: Figures) -> None:
         clients[client] = {"personal": own.personal} | ({"test": own.test} if has_shared else {})
 
     federation.gather(OwnFigures(stage.name), heard, what, note, 0)
-    result = {
-        "counts": {key: table.tolist() for key, table in counts.items()},
+    result |= {
         "clients": {name: clients[name] for name in federation.sizes if name in clients},
         "late": session.late,
+        "held_out": session.held_out,
         "biases": list(schema.biases),
         "parameters": count_parameters(made.model),
         "macs": count_macs(made.model, example_inputs(schema)),

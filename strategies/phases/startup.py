@@ -8,7 +8,7 @@ from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import natural_order
-from fl_debias.preflight import require_runnable
+from fl_debias.preflight import require_runnable, roles
 from fl_debias.protocol.requests import Sizes
 from fl_debias.protocol.startup import CountGroups
 from strategies.session import Session
@@ -28,9 +28,8 @@ def meet(session: Session) -> None:
     schema = agree({name: descriptions[name] for name in names}, config.data)
     sizes = {name: descriptions[name]["sizes"] for name in names}
     federation.agree(schema, {name: Sizes(*own) for name, own in sizes.items()})
-    first_late = len(names) - config.late_clients
-    session.late = names[first_late:]
-    session.members = session.debiasers = sorted(names[:first_late], key=lambda n: -sizes[n][0])
+    members, session.late, session.held_out = roles(sizes, config.late_clients)
+    session.members = session.debiasers = sorted(members, key=lambda name: -sizes[name][0])
 
     if is_known:
         session.counts = torch.tensor(storage.read_json(folder.roster_file)["counts"])

@@ -25,7 +25,7 @@ MAX_BIAS_VALUES = 200
 
 def read_table(path: Path, data: DataSettings, expected: Sequence[str] = ()) -> Table:
     """CSV or Parquet. The last one is remembered, since its kind is found before it is used."""
-    names = tuple(filter(None, expected or (data.label, *data.bias)))
+    names = tuple(name for name in expected or (data.label, *data.bias) if name)
     return _read_table(path, names, data.encoding, path.exists() and path.stat().st_mtime_ns)
 
 
