@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.inputs.augment import augmented
+from fl_debias.models.modes import train_mode
+from fl_debias.models.split import SplitModel
 
 # Clipping can keep a diverged loss finite. A model that only guesses scores under 10.
 DIVERGED_LOSS = 1000
@@ -44,9 +47,34 @@ def train_phase(
     phase: Phase, samples: Samples, settings: TrainSettings, lr: float, moments: Tensors
 ) -> tuple[float, Tensors]:
     """The mean cross-entropy, and the optimiser's state. `moments` is such a state, or empty."""
-    model, weights = phase.model.train().requires_grad_(False), list(phase.parameters)
-    for parameter in weights:
-        parameter.requires_grad_(True)
+    weights = [parameter for parameter in phase.parameters if parameter.requires_grad]
+    with _training_only(phase.model, weights):
+        return _train(phase, weights, samples, settings, lr, moments)
+
+
+@contextmanager
+def _training_only(model: SplitModel, weights: list[nn.Parameter]) -> Iterator[None]:
+    """What the user froze stays frozen. What only this phase leaves out is thawed afterwards."""
+    train_mode(model)
+    resting = {p for p in model.parameters() if p.requires_grad}.difference(weights)
+    for parameter in resting:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in resting:
+            parameter.requires_grad_(True)
+
+
+def _train(
+    phase: Phase,
+    weights: list[nn.Parameter],
+    samples: Samples,
+    settings: TrainSettings,
+    lr: float,
+    moments: Tensors,
+) -> tuple[float, Tensors]:
+    model = phase.model
     of_model = {id(parameter) for parameter in model.parameters()}
     private = [
         parameter
@@ -76,9 +104,12 @@ def train_phase(
             for plugin in phase.plugins:
                 if (penalty := plugin.penalty(Step(model, inputs, labels, features))) is not None:
                     loss = loss + penalty
-            loss.backward()
+            if loss.requires_grad:  # all that this phase trains may be frozen
+                loss.backward()
             if settings.clip:
                 nn.utils.clip_grad_norm_([*weights, *private], settings.clip, foreach=True)
+            for plugin in phase.plugins:
+                plugin.adjust_gradients(model)
             optimizer.step()
             optimizer.zero_grad()
 

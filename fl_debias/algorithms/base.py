@@ -42,6 +42,9 @@ class Plugin(nn.Module):
         """Added to the loss."""
         return None
 
+    def adjust_gradients(self, model: SplitModel) -> None:
+        """Before each step of the optimiser, and after any clipping."""
+
     def finish(self, model: SplitModel, samples: Samples) -> Tensors:
         """After training. What it returns is sent to the server."""
         return {}
@@ -54,10 +57,14 @@ class Update:
     samples: int
     weights: Tensors
     report: Tensors  # from the client plug-in of the same name
+    share: float = 1.0  # of all the clients' training rows, that these have
 
 
 class ServerPlugin:
-    """The server's side of a plug-in. Its state is checkpointed, and broadcast each round."""
+    """The server's side of a plug-in.
+
+    Its state is checkpointed. It is also broadcast each round, but for names that begin "server/".
+    """
 
     warms_up = False  # for a plain local epoch with its client plug-in, whose weights are discarded
 
@@ -71,6 +78,10 @@ class ServerPlugin:
     def next_state(self, state: Tensors, mean: Update) -> Tensors:
         """From the round's mean, weighted by size. A report's is over those who gave it."""
         return self.finish(state)
+
+    def next_weights(self, state: Tensors, before: Tensors, mean: Tensors) -> Tensors:
+        """The shared weights, from last round's and the clients' mean. It may update `state`."""
+        return mean
 
     def collect(self, update: Update) -> None:
         """Called for each client of a round, in a fixed order.

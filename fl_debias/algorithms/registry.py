@@ -5,12 +5,14 @@ from pydantic import ConfigDict, field_validator
 from fl_debias.algorithms.base import Algorithm, Plugin, ServerPlugin, Settings
 from fl_debias.algorithms.dbe import Consensus, Dbe, DbeSettings
 from fl_debias.algorithms.ditto import Ditto
+from fl_debias.algorithms.fedadam import FedAdam
 from fl_debias.algorithms.fedgen import FedGen
 from fl_debias.algorithms.fedper import FedPer
 from fl_debias.algorithms.fedprox import FedProx
 from fl_debias.algorithms.fedrep import FedRep
 from fl_debias.algorithms.local import Local
 from fl_debias.algorithms.moon import Moon
+from fl_debias.algorithms.scaffold import Scaffold
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
 from fl_debias.base.settings import one_of
@@ -19,6 +21,8 @@ from fl_debias.models.split import SplitModel
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedavg": Algorithm,
     "fedprox": FedProx,
+    "fedadam": FedAdam,
+    "scaffold": Scaffold,
     "moon": Moon,
     "fedgen": FedGen,
     "fedper": FedPer,
@@ -34,8 +38,8 @@ class AlgorithmSettings(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str = "fedavg"
-    """`fedavg`, `fedprox`, `moon`, `fedgen`, `fedper`, `fedrep`, `ditto`, `local`, or your own
-    `module:attribute`."""
+    """`fedavg`, `fedprox`, `fedadam`, `scaffold`, `moon`, `fedgen`, `fedper`, `fedrep`,
+    `ditto`, `local`, or your own `module:attribute`."""
 
     @field_validator("name")
     @classmethod

@@ -4,14 +4,14 @@ The state holds model/... and plugins/NAME/... . The notes map each client to th
 private state that the server has seen.
 """
 
-from fl_debias.algorithms.base import ServerPlugin, Update
 from fl_debias.algorithms.registry import server_plugins
 from fl_debias.base import seeds
 from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
 from fl_debias.debiasing.stages import Stage
 from fl_debias.folders.checkpoints import Checkpoint
-from fl_debias.protocol.training import ClientUpdate, OwnUpdate, Shapes, Train, WarmUp
+from fl_debias.protocol.training import ClientUpdate, Train, WarmUp
 from fl_debias.scores.counts import accuracy, group_accuracies
+from strategies.plugins import ServerPlugins
 from strategies.session import Made, Session
 
 
@@ -22,10 +22,10 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
         session.config.algorithm.build(),
     )
     with seeds.seeded(config.seed, "server", "plug-ins"):
-        plugins = _Plugins(session, server_plugins(algorithm, config.dbe, start.model))
+        plugins = ServerPlugins(session, server_plugins(algorithm, config.dbe, start.model))
         state = prefixed("model", snapshot(start.model)) | plugins.initial_state()
     if warming := {name: own for name, own in plugins.by_name.items() if own.warms_up}:
-        state = _warm_up(session, _Plugins(session, warming), state)
+        state = _warm_up(session, ServerPlugins(session, warming), state)
 
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
         chosen, versions = _sample(session, now.round), now.notes["versions"]
@@ -36,7 +36,7 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
             round=now.round,
             shared=shared,
             unshared={k: v for k, v in weights.items() if has_newcomer and k not in shared},
-            broadcast=section("plugins", now.state),
+            broadcast=plugins.broadcast(now.state),
             reports=plugins.report_shapes,
             rows=federation.rows(chosen).train,
             versions={name: versions[name] for name in chosen if name in versions},
@@ -45,7 +45,7 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
         )
         sums, heard = federation.total(request, chosen, what)
         mean = sums.model.mean(shared)
-        now.state |= prefixed("model", mean)
+        now.state |= prefixed("model", plugins.next_weights(now, shared, mean))
         plugins.advance(now, "train", heard, ClientUpdate(mean, sums.reports.mean()), what)
         if sums.saved:
             versions |= dict.fromkeys(heard, now.round)
@@ -77,12 +77,12 @@ def _sample(session: Session, round_: int) -> list[str]:
     return [members[position] for position in sorted(order[:count])]
 
 
-def _warm_up(session: Session, plugins: "_Plugins", state: Tensors) -> Tensors:
+def _warm_up(session: Session, plugins: ServerPlugins, state: Tensors) -> Tensors:
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
         request = WarmUp(
             model=section("model", now.state),
             plugins=list(plugins.by_name),
-            broadcast=section("plugins", now.state),
+            broadcast=plugins.broadcast(now.state),
             reports=plugins.report_shapes,
             rows=session.federation.rows(session.members).train,
             keeps_update=plugins.read_single_updates,
@@ -92,39 +92,3 @@ def _warm_up(session: Session, plugins: "_Plugins", state: Tensors) -> Tensors:
         return {}
 
     return session.run_rounds("warm-up", 1, Checkpoint(0, state), advance).state
-
-
-class _Plugins:
-    def __init__(self, session: Session, by_name: dict[str, ServerPlugin]) -> None:
-        self.federation, self.seed, self.by_name = session.federation, session.config.seed, by_name
-        self.read_single_updates = any(
-            type(own).collect is not ServerPlugin.collect for own in by_name.values()
-        )
-
-    @property
-    def report_shapes(self) -> Shapes:
-        shapes = {name: own.report_shapes() for name, own in self.by_name.items()}
-        return {f"{name}/{k}": tuple(v) for name, own in shapes.items() for k, v in own.items()}
-
-    def initial_state(self) -> Tensors:
-        states = {name: own.initial_state() for name, own in self.by_name.items()}
-        return {f"plugins/{name}/{k}": v for name, own in states.items() for k, v in own.items()}
-
-    def advance(
-        self, now: Checkpoint, phase: str, heard: list[str], mean: ClientUpdate, what: str
-    ) -> None:
-        def collect(client: str, update: ClientUpdate) -> None:
-            rows = self.federation.sizes[client].train
-            with seeds.seeded(self.seed, "server", now.round, phase, client):
-                for name, plugin in self.by_name.items():
-                    plugin.collect(Update(rows, update.weights, section(name, update.reports)))
-
-        if self.read_single_updates:
-            shapes = {name: tuple(value.shape) for name, value in mean.weights.items()}
-            self.federation.gather(OwnUpdate(shapes, self.report_shapes), heard, what, collect)
-        rows = self.federation.rows(heard).train
-        with seeds.seeded(self.seed, "server", now.round, phase):
-            for name, plugin in self.by_name.items():
-                update = Update(rows, mean.weights, section(name, mean.reports))
-                state = plugin.next_state(section(f"plugins/{name}", now.state), update)
-                now.state |= prefixed(f"plugins/{name}", state)

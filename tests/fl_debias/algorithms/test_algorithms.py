@@ -9,18 +9,23 @@ from torch import nn
 
 from bise_pruning.samples import Samples
 from clients.local.learner import Learner
-from fl_debias import Algorithm, Plugin, ServerPlugin, personalize
+from fl_debias import Algorithm, Plugin, ServerPlugin, load_model, personalize
 from fl_debias.algorithms.base import Update
 from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
+from fl_debias.algorithms.fedadam import FedAdamSettings, ServerAdam
 from fl_debias.algorithms.fedgen import NOISE, FedGenSettings, GeneratorTraining
 from fl_debias.algorithms.registry import ALGORITHMS
 from fl_debias.base import seeds, storage
 from fl_debias.base.tensors import prefixed, section
 from fl_debias.config.layers import presets, read_overrides
 from fl_debias.config.resolve import resolve
+from fl_debias.folders.checkpoints import Checkpoints
+from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
+from fl_debias.preflight import survey
+from strategies.plugins import ServerPlugins
 from tests.support.grid import LocalGrid
-from tests.support.runs import TRAINING_ONLY, prepare, run, same, weights
+from tests.support.runs import TRAINING_ONLY, prepare, private_state, run, same, weights
 
 RNG = np.random.default_rng(0)
 X, Y, LR = RNG.normal(size=(5, 3)), np.array([0, 1, 1, 0, 1]), 0.3
@@ -197,6 +202,72 @@ def test_fedprox():
     for _ in range(2):
         expected = descend(expected, lambda w: plain(w) + 1.5 / 2 * distance(w))
     assert_equal(local_round("algorithm.name=fedprox algorithm.mu=1.5 train.epochs=2")[0], expected)
+
+
+def test_fedadam_steps_as_its_paper_says_and_only_averages_buffers():
+    model = SplitModel(nn.BatchNorm1d(1, affine=False), nn.Linear(1, 1, bias=False))
+    settings = FedAdamSettings(server_lr=0.1, beta1=0.5, beta2=0.75, tau=0.2)
+    server, state, weight, m, v = ServerAdam(model, settings), {}, 1.0, 0.0, 0.04
+    for change in (0.4, -0.3):
+        before = tensors({HEAD: [[weight]], "extractor.running_var": [1.0]})
+        after = server.next_weights(state, before, {k: w + change for k, w in before.items()})
+        m, v = 0.5 * m + 0.5 * change, 0.75 * v + 0.25 * change**2
+        weight += 0.1 * m / (v**0.5 + 0.2)
+        assert_equal(after, {HEAD: [[weight]], "extractor.running_var": [1 + change]})
+    assert ServerPlugins.broadcast(prefixed("plugins/adam", state)) == {}
+
+
+def test_scaffold_on_a_client():
+    def flat(w):
+        return np.concatenate([w[BODY].ravel(), w[HEAD].ravel()])
+
+    own, everyone, expected = RNG.normal(size=20), RNG.normal(size=20), GLOBAL
+    for _ in range(2):
+        expected = descend(expected, lambda w: plain(w) + flat(w) @ (everyone - own))
+    variate = own - everyone + (flat(GLOBAL) - flat(expected)) / (2 * LR)  # the paper's option II
+    shared, private, reports = local_round(
+        "algorithm.name=scaffold train.epochs=2",
+        {"plugins/control/variate": own},
+        tensors({"control/variate": everyone}),
+    )
+    assert_equal(shared, expected)
+    assert_equal(
+        private | reports, {"plugins/control/variate": variate, "control/change": variate - own}
+    )
+
+
+def test_scaffolds_server_holds_the_mean_of_all_variates_though_only_some_take_part(tmp_path):
+    settings = "algorithm.name=scaffold", "participation=0.67", "rounds=4", "data.share=0.3"
+    folder = run(tmp_path, *TRAINING_ONLY, *settings)
+    rows = {name: own[0] for name, own in storage.read_json(folder.roster_file)["sizes"].items()}
+    key, state = "plugins/control/variate", Checkpoints(folder.checkpoints / "train").latest().state
+    mean = sum(private_state(folder, name)[key] * n for name, n in rows.items()) / sum(
+        rows.values()
+    )
+    assert mean.norm() > 0.1
+    torch.testing.assert_close(state[key], mean)
+
+
+def partly_frozen(shape, classes):
+    stem = nn.Sequential(nn.Linear(192, 16), nn.BatchNorm1d(16)).requires_grad_(False)
+    body = nn.Sequential(nn.Flatten(), stem, nn.ReLU(), nn.Linear(16, 16), nn.ReLU())
+    body.register_buffer("constants", torch.tensor([1e-20, 1 / 3, 1e12, -torch.inf]))
+    return nn.Sequential(body, nn.Linear(16, classes))
+
+
+@pytest.mark.parametrize("name", ["fedavg", "fedadam", "scaffold", "fedrep", "ditto"])
+def test_frozen_layers_and_constant_buffers_keep_their_values(tmp_path, name):
+    settings = [word for word in TRAINING_ONLY if not word.startswith(("model.", "bise."))]
+    own = f"model.name={__name__}:partly_frozen", f"algorithm.name={name}", "train.weight_decay=0.1"
+    folder = run(
+        tmp_path, *settings, *own, "data.share=0.3", *["bise.enabled=false"] * (name != "fedrep")
+    )
+    start = build_model(folder.config().model, survey(folder.config()).schema, 0).state_dict()
+    end = load_model(tmp_path, client="0").state_dict()
+    changed = {
+        key.removeprefix("extractor.body.") for key in end if not torch.equal(start[key], end[key])
+    }
+    assert changed == {"0.3.weight", "0.3.bias", "head.weight", "head.bias"}
 
 
 def test_moon():
