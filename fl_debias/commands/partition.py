@@ -6,6 +6,7 @@ A user's own rows keep their form, so that a rehearsal goes through the readers 
 import csv
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +19,17 @@ from fl_debias.config.model import Config
 from fl_debias.config.resolve import to_flat
 from fl_debias.data.dataset import Array, Column, Dataset, Shard, Split
 from fl_debias.data.inputs.arrays import Numbers
+from fl_debias.data.inputs.given import Given
 from fl_debias.data.inputs.pixels import Pixels
 from fl_debias.data.inputs.tabular import Tabular
 from fl_debias.data.inputs.text import Texts
-from fl_debias.data.own.forms import image_paths, manifest_or, read_table
+from fl_debias.data.own.forms import image_paths, source_table
+from fl_debias.data.own.roles import band_edges
+from fl_debias.data.partition.shift import Shifted
 from fl_debias.data.settings import LISTED, OWN, DataSettings
-from fl_debias.data.site import PARTITION_FILE, PIXELS_FILE
-from fl_debias.data.tables import cells
-from fl_debias.data.tables.delimited import Table, header_key
+from fl_debias.data.site import INPUTS_FILE, PARTITION_FILE, PIXELS_FILE
+from fl_debias.data.tables.cells import MARKERS, MISSING, Cells, decimal_style
+from fl_debias.data.tables.table import Table, header_key
 from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import Survey, survey
 
@@ -43,6 +47,7 @@ _SIMULATION_ONLY = (
         "partition.",
     ),
     *("data.path", "data.cache", "data.frost", "data.client", "data.share", "data.ignore"),
+    *("data.encoding", "data.sheet", "data.in_memory", "data.group"),
 )
 
 
@@ -65,29 +70,45 @@ def write_partition(config: Config, out: Path) -> dict[str, Path]:
 def _experiment(found: Survey) -> Flat:
     """What one site could not tell from its own rows is pinned."""
     data, encoding = found.config.data, found.schema.encoding
-    flat = {k: v for k, v in to_flat(found.config).items() if not k.startswith(_SIMULATION_ONLY)}
-    flat.pop("data.encoding", None)  # the folders are in UTF-8
-    if data.name in OWN:
+    effective = to_flat(found.config)
+    flat = {k: v for k, v in effective.items() if not k.startswith(_SIMULATION_ONLY)}
+    if data.form in OWN:
         flat["data.classes"] = found.schema.labels
     if data.name in LISTED:
-        flat["data.split"] = _SPLIT
+        flat["data.split"], table = _SPLIT, source_table(data)
+        edges = {name: band_edges(Cells(table, name, data)) for name in data.bias}
+        flat["data.bands"] = [f"{name}:{edge!r}" for name in edges for edge in edges[name]]
+        named = {str(data.label): found.schema.labels} | found.schema.biases
+        kept = [f"{n}:{v}" for n, values in named.items() for v in values if v.lower() in MARKERS]
+        flat["data.not_missing"] = [*data.not_missing, *kept]
+        flat["data.decimal"] = "point"
     if data.name == "table":
-        numeric = list(encoding["numeric"])
-        flat["data.numeric"], flat["data.categorical"] = numeric, list(encoding["categorical"])
-        flat["data.decimal"] = data.decimal or cells.decimal_style(_source(data), numeric)
-    return flat
+        codes = [
+            name for name in data.categorical if table.find(name) in map(table.find, data.bias)
+        ]
+        flat["data.numeric"] = list(encoding["numeric"])
+        flat["data.categorical"] = [*encoding["categorical"], *codes]
+    return {key: value for key, value in flat.items() if key in effective}
 
 
 def _write_shard(shard: Shard, data: DataSettings, folder: Path) -> None:
     dataset, parts = shard.dataset, (shard.train, shard.validation, shard.test)
     rows, splits = np.concatenate(parts), np.repeat(list(Split), list(map(len, parts)))
     stored: storage.Json = {"data": data.name}
+    if isinstance(shift := dataset.inputs, Shifted):  # the site applies it, as the simulation does
+        how = shift.clients, shift.strength, shift.seed
+        stored["shift"] = [shift.owners[rows].tolist(), rows.tolist(), *how]
+        dataset = replace(dataset, inputs=shift.inputs)
     if data.name in LISTED:
         assert data.label is not None
+        table = source_table(data)
         targets = {data.label: dataset.labels} | dataset.biases
         columns = {name: _cells(column, rows) for name, column in targets.items()}
+        for name in data.bias:  # a site cuts its bands itself
+            if band_edges(cells := Cells(table, name, data)):
+                columns[name] = _written(cells.numbers(decimal_style([cells]), [])[rows])
         columns[_SPLIT] = [Split(split).name.lower() for split in splits]
-        _write_listed(dataset, data, rows, columns, folder)
+        _write_listed(dataset, table, data, rows, columns, folder)
     else:
         stored |= {
             "labels": _coded(dataset.labels, rows),
@@ -96,6 +117,8 @@ def _write_shard(shard: Shard, data: DataSettings, folder: Path) -> None:
         }
         if isinstance(dataset.inputs, Texts):
             stored["texts"] = [dataset.inputs.texts[row] for row in rows]
+        elif isinstance(dataset.inputs, Given):
+            _write_given(dataset.inputs, rows, folder / INPUTS_FILE)
         else:
             assert isinstance(dataset.inputs, Pixels)
             _write_pixels(dataset.inputs, rows, folder / PIXELS_FILE)
@@ -103,14 +126,19 @@ def _write_shard(shard: Shard, data: DataSettings, folder: Path) -> None:
 
 
 def _write_listed(
-    dataset: Dataset, data: DataSettings, rows: Array, columns: dict[str, list[str]], folder: Path
+    dataset: Dataset,
+    table: Table,
+    data: DataSettings,
+    rows: Array,
+    columns: dict[str, list[str]],
+    folder: Path,
 ) -> None:
     inputs = dataset.inputs
     if isinstance(inputs, Numbers):
         arrays = {name: np.array(column) for name, column in columns.items()}
         np.savez(folder / "data.npz", allow_pickle=False, x=inputs.values[rows], **arrays)
         return
-    table, features = _source(data), {}
+    features = {}
     if data.image:
         (folder / "images").mkdir()
         paths = image_paths(table, data.image)
@@ -122,8 +150,11 @@ def _write_listed(
             [*inputs.numeric, *inputs.categorical] if isinstance(inputs, Tabular) else [data.text]
         )
         for key in set(keys) - set(map(header_key, columns)):
-            column = table[str(key)]
-            features[table.header(str(key))] = [column[row] for row in rows]
+            header = table.header(str(key))
+            if isinstance(inputs, Tabular) and key in inputs.numeric:
+                features[header] = _written(inputs.numeric[str(key)][rows])
+            else:
+                features[header] = table.columns[header].take(rows).to_pylist()
     _write_csv(folder / "metadata.csv", dict(sorted(features.items())) | columns)
 
 
@@ -142,13 +173,21 @@ def _write_pixels(pixels: Pixels, rows: Array, path: Path) -> None:
             file.write(pixels.images[rows[start : start + 256]].tobytes())
 
 
-def _source(data: DataSettings) -> Table:
-    assert data.path is not None
-    return read_table(manifest_or(data.path), data)
+def _write_given(inputs: Given, rows: Array, path: Path) -> None:
+    first = inputs[0].numpy()
+    stored = np.lib.format.open_memmap(path, "w+", first.dtype, (len(rows), *first.shape))
+    for position, row in enumerate(rows.tolist()):
+        stored[position] = inputs[row].numpy()
+    stored.flush()
+
+
+def _written(numbers: Array) -> list[str]:
+    """With a decimal point, whatever the source had: a site's few cells might leave it open."""
+    return ["" if np.isnan(v) else repr(v).removesuffix(".0") for v in numbers.tolist()]
 
 
 def _cells(column: Column, rows: Array) -> list[str]:
-    names = ["" if name == cells.MISSING else name for name in column.names]
+    names = ["" if name == MISSING else name for name in column.names]
     return [names[code] for code in column.codes[rows]]
 
 

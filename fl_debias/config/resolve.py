@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +13,16 @@ from fl_debias.algorithms.registry import ALGORITHMS, AlgorithmSettings
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
 from fl_debias.base.storage import FORMAT
+from fl_debias.base.supplied import is_supplied
 from fl_debias.config import layers
 from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
+from fl_debias.data.effect import NO_IMAGES
 from fl_debias.data.own.recognise import recognise
+from fl_debias.data.own.roles import require_bands
 from fl_debias.data.settings import LISTED, OWN, DataSettings
+from fl_debias.data.sources import require_holdout
 
 M = TypeVar("M", bound=BaseModel)
 _NAMING_CLIENTS = ("partition.file", "data.client", "coordinator", "sites")
@@ -38,7 +43,15 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
     from_file, added = layers.read_file(path) if is_file else ({}, {})
     overrides = dict(overrides)
     preset = overrides.pop("preset", from_file.pop("preset", None) if is_file else experiment)
-    base = _starting_point(preset, from_file | overrides) | added
+    if is_supplied("data"):
+        if overrides.get("data.path") or overrides.get("coordinator") or overrides.get("sites"):
+            raise UserError(
+                "Data that is passed as data= goes with no data.path and no real sites."
+            )
+        for key in ("data.path", "data.in_memory"):
+            from_file.pop(key, None)
+            added.pop(key, None)
+    base = _starting_point(preset, added | from_file | overrides) | added
 
     # An override may silence a file's value, unless that value never had an effect.
     given = from_file | overrides
@@ -57,6 +70,8 @@ def combine(base: Flat, given: Flat) -> Config:
     flat = base | given
     if given.get("partition.file") and "partition.kind" not in given:
         flat["partition.kind"] = "file"
+    if "partition.shift" in given and "partition.kind" not in given:
+        flat["partition.kind"] = "feature"
     for key, kind in (("partition.alpha", "dirichlet"), ("partition.classes", "pathological")):
         if key in given and "partition.kind" not in given and flat.get("partition.kind") == "iid":
             flat["partition.kind"] = kind
@@ -67,7 +82,7 @@ def combine(base: Flat, given: Flat) -> Config:
     _settle_algorithm(flat, base, given)
 
     config = _validate(flat)
-    unused = {key: reason for key in flat if (reason := why_unused(config, key))}
+    unused = {key: reason for key in flat if (reason := _why_unused(config, key))}
     for key in given:
         if key in unused:
             raise UnusedSetting(key, unused[key])
@@ -81,12 +96,18 @@ def to_flat(config: Config) -> Flat:
     everything = dict(layers.flatten(config.model_dump(mode="json")))
     own = config.algorithm.build().settings.model_dump(mode="json")
     everything |= layers.flatten(own, "algorithm.")
-    return {key: value for key, value in everything.items() if not why_unused(config, key)}
+    return {key: value for key, value in everything.items() if not _why_unused(config, key)}
 
 
 def to_yaml(config: Config) -> str:
     document = {"format": FORMAT} | layers.nest(to_flat(config))
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+
+
+def _why_unused(config: Config, key: str) -> str | None:
+    """A user's own augmentation may work on any inputs."""
+    reason = why_unused(config, key)
+    return None if reason == NO_IMAGES and ":" in attrgetter(key)(config) else reason
 
 
 def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -101,25 +122,31 @@ def _starting_point(preset: str | None, given: Flat) -> Flat:
     """A preset's settings. For a user's own data, also what its form and size call for."""
     if given.get("coordinator") or given.get("sites"):
         return _starting_point_on_sites(preset, given) | _ON_SITES
-    if preset is None and not (given.get("data.name") or given.get("data.path")):
+    in_memory = is_supplied("data") or given.get("data.in_memory")
+    if preset is None and not (given.get("data.name") or given.get("data.path") or in_memory):
         preset = "demo"
     base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
     name = given.get("data.name") or base.get("data.name")
-    if not given.get("data.path") or (name is not None and name not in OWN):
+    is_own_file = given.get("data.path") and (name is None or name in OWN)
+    if not (is_own_file or in_memory or ":" in str(name)):
         return base
     fields = {k[5:]: v for k, v in given.items() if k.startswith("data.") and k in keys_of(Config)}
     default, found = recognise(_check(DataSettings, fields, "data."), given.get("data.name"))
     if (given.get("model.name") or base.get("model.name")) == "transformer":
         default = "own-transformer"
         found = {key: value for key, value in found.items() if key.startswith("data.")}
-    return (base or layers.read_preset(default) | {"preset": default}) | found
+    if base:  # a preset that was asked for keeps its recipe, unless it is one for own data
+        recipe = base.get("data.name", "table") in OWN or is_own_file
+        found = {key: value for key, value in found.items() if recipe or key.startswith("data.")}
+    base = (base or layers.read_preset(default) | {"preset": default}) | found
+    return {key: v for key, v in base.items() if key != "clients" or not found.get("data.client")}
 
 
 def _starting_point_on_sites(preset: str | None, given: Flat) -> Flat:
     """The coordinator sees no data, so the settings alone must say what form it has."""
     base = layers.read_preset(str(preset)) if preset else {}
     name = given.get("data.name") or base.get("data.name")
-    if name is None or name in OWN:
+    if name is None or name in OWN or ":" in name:
         if not given.get("data.name") and (given.get("data.image") or given.get("data.text")):
             name = "image-list" if given.get("data.image") else "text"
         if name is None and not given.get("data.label"):
@@ -128,6 +155,8 @@ def _starting_point_on_sites(preset: str | None, given: Flat) -> Flat:
         default = {"text": "own-text", "table": "own-table", "arrays": "own-table"}.get(name)
         if given.get("model.name") == "transformer":
             default = "own-transformer"
+        elif given.get("model.name") == "mlp" and ":" in name:
+            default = "own-table"
         preset = preset or default or "own-images"
         base = layers.read_preset(str(preset)) | {"data.name": name}
     return base | {"preset": preset}
@@ -212,5 +241,8 @@ def _require_consistent(config: Config) -> None:
         raise UserError("No data leaves a real site, so bise.where=central needs bise.data_path.")
     if config.is_deployed and config.data.name in LISTED and not config.data.label:
         raise UserError("Set data.label to the column to predict.")
+    require_bands(config.data, config.is_deployed)
+    if config.sites:
+        require_holdout(config.data.holdout, config.sites)
     if config.clients is not None and config.late_clients >= config.clients:
         raise UserError(f"late_clients={config.late_clients} leaves no client to train.")

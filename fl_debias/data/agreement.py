@@ -1,6 +1,7 @@
 """From each client's description of its data to the one schema that all of them use."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,10 +11,12 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema, natural_order
 from fl_debias.data.inputs.arrays import array_encoding
+from fl_debias.data.inputs.given import given_encoding
 from fl_debias.data.inputs.pixels import image_encoding
 from fl_debias.data.inputs.tabular import table_encoding
 from fl_debias.data.inputs.text import text_encoding
-from fl_debias.data.settings import DataSettings
+from fl_debias.data.own.roles import is_quantity
+from fl_debias.data.settings import LISTED, DataSettings
 from fl_debias.data.tables.cells import category_key
 
 MAX_CLASSES = 5000
@@ -26,6 +29,16 @@ def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
     biases = {n: _union([d["biases"][n] for d in descriptions.values()]) for n in bias_names}
     if not 2 <= len(labels) <= MAX_CLASSES:
         raise UserError(f"The label takes {len(labels):,} values; 2 to {MAX_CLASSES:,} are needed.")
+    for name, values in biases.items() if settings.name in LISTED else ():
+        numbers = [
+            float(v.replace(",", ".")) for v in values if re.fullmatch(r"-?\d+([.,]\d+)?", v)
+        ]
+        if len(numbers) > 0.8 * len(values) and is_quantity(name, numbers, settings):
+            raise UserError(
+                f"The bias {name} takes {len(numbers)} numbers, and every client must cut them "
+                f"into the same bands. Set their edges, as in data.bands={name}:40,{name}:60. "
+                "If the numbers are codes, list the column in data.categorical."
+            )
 
     inputs = {client: description["inputs"] for client, description in descriptions.items()}
     kind = same(inputs, "kind of input", lambda d: d["kind"])
@@ -34,6 +47,9 @@ def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
     elif kind == "table":
         _require_same_columns(inputs)
         encoding = table_encoding(inputs)
+    elif kind == "given":
+        shape = same(inputs, "input shape", lambda d: d["shape"])
+        encoding = given_encoding(shape, same(inputs, "use of integers", lambda d: d["integers"]))
     elif kind == "array":
         shape = same(inputs, "input shape", lambda d: d["shape"])
         encoding = array_encoding(shape, list(inputs.values()))
@@ -97,8 +113,9 @@ def _labels(clients: Mapping[str, list[str]], settings: DataSettings) -> list[st
 
 def _union(lists: list[list[str]]) -> list[str]:
     """Clients may spell a value differently. Spellings that one client tells apart stay apart."""
-    if all(names == lists[0] for names in lists):
-        return lists[0]
+    longest = max(lists, key=len)
+    if set().union(*lists) == set(longest):  # its order is kept: bands go from low to high
+        return longest
     spellings: dict[str, set[str]] = {}
     for names in lists:
         own: dict[str, set[str]] = {}

@@ -50,6 +50,9 @@ class Column:
         code_of = {name: code for code, name in enumerate(names)}
         return cls(names, np.array([code_of.get(text, -1) for text in texts], dtype=np.int64))
 
+    def taken(self, rows: Array) -> "Column":
+        return Column(self.names, self.codes[rows])
+
     def recode(self, rows: Array, names: Sequence[str]) -> Tensor:
         """The rows' positions in the agreed `names`; -1 for a name not among them."""
         code_of = {name: code for code, name in enumerate(names)}
@@ -92,6 +95,7 @@ class Dataset:
     splits: Array | None = None  # a Split for each row
     clients: Column | None = None
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
+    groups: Array | None = None  # rows that share a number here stay in one split
 
     def __len__(self) -> int:
         return len(self.labels.codes)
@@ -123,6 +127,11 @@ class Shard:
     @classmethod
     def of(cls, dataset: Dataset, rows: Array, splits: Array) -> "Shard":
         return cls(dataset, *(rows[splits[rows] == split] for split in Split))
+
+    def held_out(self) -> "Shard":
+        """The same rows, all for testing."""
+        rows = np.sort(np.concatenate([self.train, self.validation, self.test]))
+        return Shard(self.dataset, rows[:0], rows[:0], rows)
 
     def describe(self) -> Json:
         return {

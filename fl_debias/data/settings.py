@@ -1,33 +1,20 @@
 """Which data to read, and how to share it out among simulated clients."""
 
+import math
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.settings import AbsolutePath, Listed, Settings
+from fl_debias.base.settings import AbsolutePath, Listed, Settings, one_of
 
-DataName = Literal[
-    "digits",
-    "mnist",
-    "fashion-mnist",
-    "biased-mnist",
-    "multicolor-mnist",
-    "cifar10",
-    "cifar100",
-    "tiny-imagenet",
-    "corrupted-cifar10",
-    "celeba",
-    "civilcomments",
-    "table",
-    "text",
-    "image-list",
-    "image-folders",
-    "arrays",
-]
+BENCHMARKS = (
+    *("digits", "mnist", "fashion-mnist", "biased-mnist", "multicolor-mnist", "cifar10"),
+    *("cifar100", "tiny-imagenet", "corrupted-cifar10", "celeba", "civilcomments"),
+)
 LISTED = ("table", "text", "image-list", "arrays")  # a user's data with a row for each sample
-OWN = (*LISTED, "image-folders")
+OWN = (*LISTED, "image-folders", "datasets")
 _BIASED = (
     "digits",
     "biased-mnist",
@@ -36,15 +23,20 @@ _BIASED = (
     "celeba",
     "civilcomments",
 )
+# From Python these may come as numbers: [40, 60], or -9 alone.
+_AS_TEXT = BeforeValidator(lambda v: list(map(str, v if isinstance(v, list | tuple) else [v])))
 
 
 class DataSettings(Settings):
     is_whole: ClassVar[bool] = True  # one site's part may lack classes, or have one row of some
 
-    name: DataName = "digits"
-    """A benchmark, or the form of your own data, which is recognised from `data.path`."""
+    name: str = "digits"
+    """A [benchmark](data.md); the [form](own-data.md#forms) of your own data, which is recognised
+    from `data.path`; or a `module:function` that takes `data.path` and returns torch Datasets."""
     path: AbsolutePath | None = None
     """The file or folder to read. MNIST, Fashion-MNIST and CIFAR are downloaded without it."""
+    in_memory: str | None = None
+    """Set for you: marks the object that was passed as `data=` in Python."""
     cache: AbsolutePath = Path("data")
     """Where downloads and decoded images go."""
     rho: float = Field(default=0.95, gt=0, le=1)
@@ -61,8 +53,15 @@ class DataSettings(Settings):
     """The label's values. A client that has any other is refused. By default: all that occur."""
     bias: Annotated[list[str], Listed] = []
     """The sensitive or shortcut columns."""
+    bands: Annotated[list[str], _AS_TEXT, Listed] = []
+    """Edges that cut a numeric bias into bands: `40,60`, or `age:40,age:60` among several. In
+    simulation, a bias with many values gets three bands of equal size."""
     client: str | None = None
     """The column that names each row's site. Without it, `partition` deals the rows out."""
+    holdout: Annotated[list[str], _AS_TEXT, Listed] = []
+    """Clients that never train. All their rows are test rows, and are scored apart."""
+    group: str | None = None
+    """The column, such as a patient's id, whose rows stay in one split."""
     split: str | None = None
     """The column that says train, validation or test (or 0, 1, 2)."""
     image: str | None = None
@@ -77,12 +76,23 @@ class DataSettings(Settings):
     """Columns of a table to read as categories, whatever they look like."""
     numeric: Annotated[list[str], Listed] = []
     """Columns of a table to read as numbers, even at a site where they are empty."""
+    columns: Annotated[list[str], Listed] = []
+    """Set for you: the order of a table's columns, which an array given to `predict` follows."""
+    missing: Annotated[list[str], _AS_TEXT, Listed] = []
+    """Further values that mean missing: `-9` in every column, or `chol:0` in one."""
+    not_missing: Annotated[list[str], Listed] = []
+    """Values that only look missing: `NA` in every column, or `region:NA` in one."""
+    sheet: str | None = None
+    """The sheet of a spreadsheet. By default the one that has the label and bias columns."""
     encoding: str | None = None
     """Of a CSV file, such as `windows-1250`. By default it is guessed, and `check` shows it."""
     decimal: Literal["point", "comma"] | None = None
     """`point` or `comma`, where a table's numbers leave it open."""
     image_size: int | None = Field(default=None, ge=8, le=1024)
     """Side, in pixels, that image files are resized to. For your own: theirs, up to 64."""
+    pixel_range: Annotated[list[float], Listed] = []
+    """The values of black and white in images that are not 8-bit, such as `0,4095`. In
+    simulation they are found from the files."""
     pixels: Literal["symmetric", "unit", "imagenet", "cifar"] = "symmetric"
     """Scale pixels to [-1, 1] or [0, 1], or standardise them as for ImageNet or CIFAR."""
     tokenizer: str | None = None
@@ -95,6 +105,38 @@ class DataSettings(Settings):
     """Share of the training rows held out for validation, unless the data has such a split."""
     test: float = Field(default=0.25, gt=0, le=0.5)
     """Share of all rows held out for testing, unless the data has such a split."""
+
+    rules: int = Field(default=2, ge=1, le=2)
+    """The edition of the rules by which files are read. A run keeps the one that it began with."""
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        return name if ":" in name else one_of(name, [*BENCHMARKS, *OWN])
+
+    @field_validator("bands")
+    @classmethod
+    def _numbers(cls, entries: list[str]) -> list[str]:
+        if not all(math.isfinite(float(entry.rpartition(":")[2])) for entry in entries):
+            raise ValueError("each edge must be a number")
+        return entries
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _rising(cls, ends: list[float]) -> list[float]:
+        if ends and not (len(ends) == 2 and ends[0] < ends[1]):
+            raise ValueError("it should be two numbers, the lower first")
+        return ends
+
+    @property
+    def form(self) -> str:
+        """`name`, except that every user's function is of the form datasets."""
+        return "datasets" if ":" in self.name else self.name
+
+    @property
+    def own_client(self) -> str | None:
+        """At a real site, its name."""
+        return None
 
     @property
     def has_bias_labels(self) -> bool:
@@ -114,15 +156,22 @@ class DataSettings(Settings):
 
 class SiteDataSettings(DataSettings):
     is_whole: ClassVar[bool] = False
+    site: str | None = None
+
+    @property
+    def own_client(self) -> str | None:
+        return self.site
 
 
 class PartitionSettings(Settings):
-    kind: Literal["iid", "dirichlet", "pathological", "file"] = "dirichlet"
+    kind: Literal["iid", "dirichlet", "pathological", "feature", "file"] = "dirichlet"
     """How rows are dealt to simulated clients."""
     alpha: float = Field(default=0.5, gt=0)
     """Dirichlet concentration over labels: smaller is more skewed."""
     classes: int = Field(default=2, ge=1)
     """Classes a client holds in a pathological partition."""
+    shift: float = Field(default=1.0, gt=0, le=4)
+    """How far the clients' inputs differ in a feature partition."""
     file: AbsolutePath | None = None
     """A CSV with the columns index, client and, optionally, split. Implies its kind."""
     min_size: int = Field(default=10, ge=1)

@@ -16,12 +16,19 @@ def print_survey(console: Console, survey: Survey) -> None:
         f"{config.data.name}: {len(schema.labels)} classes, "
         f"inputs of shape {schema.encoding['shape']}, {len(survey.shards)} clients."
     )
+    for sort, title in (("numeric", "Numbers"), ("categorical", "Categories")):
+        if names := list(schema.encoding.get(sort, ())):
+            more = f" and {len(names) - _MOST_ROWS} more" * (len(names) > _MOST_ROWS)
+            console.print(f"{title}: {', '.join(names[:_MOST_ROWS])}{more}.")
     rows = [["client", "train", "validation", "test", "classes", "commonest label"]]
     for name, shard in list(survey.shards.items())[:_MOST_ROWS]:
         by_label = survey.counts[name].reshape(len(schema.labels), -1).sum(1)
         commonest = (
             f"{schema.labels[int(by_label.argmax())]} ({by_label.max() / by_label.sum():.0%})"
         )
+        if name in config.data.holdout:
+            rows.append([name, "0", "0", str(len(shard.test)), "", "held out"])
+            continue
         sizes = (
             len(shard.train),
             len(shard.validation),

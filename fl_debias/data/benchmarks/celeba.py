@@ -10,7 +10,8 @@ from fl_debias.data.dataset import Column, Dataset
 from fl_debias.data.inputs.images import image_files
 from fl_debias.data.partition.file import read_splits
 from fl_debias.data.settings import DataSettings
-from fl_debias.data.tables.delimited import MAX_BYTES, Table
+from fl_debias.data.tables.delimited import MAX_BYTES
+from fl_debias.data.tables.table import Table
 
 
 def celeba(settings: DataSettings, rng: np.random.Generator) -> Dataset:
@@ -56,4 +57,4 @@ def _read_list(root: Path, stem: str, header: list[str] | None = None) -> Table:
         if len(cells) != len(header):
             raise UserError(f"{path}, line {line}: {len(cells)} cells, not {len(header)}.")
     lines, rows = zip(*records[start:], strict=True)
-    return Table(path, dict(zip(header, zip(*rows, strict=True), strict=True)), lines)
+    return Table.of(path, zip(header, zip(*rows, strict=True), strict=True), lines)

@@ -6,7 +6,8 @@ from fl_debias.data.dataset import Array, Column, Dataset
 from fl_debias.data.inputs.text import Texts
 from fl_debias.data.partition.file import read_splits
 from fl_debias.data.settings import DataSettings
-from fl_debias.data.tables.delimited import Table, read_csv
+from fl_debias.data.tables.delimited import read_csv
+from fl_debias.data.tables.table import Table
 
 FILE = "all_data_with_identities.csv"
 IDENTITIES = "male female LGBTQ black white christian muslim other_religions".split()  # noqa: SIM905
@@ -16,11 +17,11 @@ def civilcomments(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     path = settings.path
     if path is None or not path.is_file():
         path = settings.folder_holding(FILE, inside="civilcomments_v1.0") / FILE
-    table = read_csv(path, expected=("comment_text", "toxicity", "split"))
+    table = read_csv(path, ("comment_text", "toxicity", "split"), settings)
     mentions = np.max([_majority(table, identity) for identity in IDENTITIES], axis=0)
     empty = table["comment_text"].count("")
     return Dataset(
-        Texts(table["comment_text"], settings.tokenizer),
+        Texts(table["comment_text"], settings.tokenizer, settings.rules),
         Column(["not toxic", "toxic"], _majority(table, "toxicity", required=True)),
         {"identity": Column(["none mentioned", "mentioned"], mentions)},
         read_splits(table, "split"),

@@ -10,7 +10,8 @@ from fl_debias.data.benchmarks.cifar import CIFAR10_CLASSES, read_cifar
 from fl_debias.data.benchmarks.corruptions import NAMES, SIZE, Corruptions
 from fl_debias.data.benchmarks.planting import plant
 from fl_debias.data.dataset import Array, Column, Dataset, Split
-from fl_debias.data.inputs.images import decode, image_files, images_in
+from fl_debias.data.inputs.folders import images_in
+from fl_debias.data.inputs.images import decode, image_files
 from fl_debias.data.inputs.pixels import ImageArray, Pixels
 from fl_debias.data.settings import DataSettings
 

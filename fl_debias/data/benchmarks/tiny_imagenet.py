@@ -5,7 +5,8 @@ import numpy as np
 from fl_debias.base.errors import UserError
 from fl_debias.base.textfiles import read_text
 from fl_debias.data.dataset import Column, Dataset, Split
-from fl_debias.data.inputs.images import class_folders, image_files, images_in, subfolders
+from fl_debias.data.inputs.folders import class_folders, images_in, subfolders
+from fl_debias.data.inputs.images import image_files
 from fl_debias.data.settings import DataSettings
 
 SIZE = 64

@@ -12,7 +12,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, Fetch
 from fl_debias.data.inputs.aggregates import moments, standardisation
-from fl_debias.data.tables.delimited import Table
+from fl_debias.data.tables.table import Table
 
 MAX_BYTES = 16 << 30
 INPUT_NAMES = ("x", "inputs", "images", "features", "data")
@@ -53,17 +53,7 @@ def read_npz(path: Path) -> tuple[Numbers, Table]:
     if name is None:
         raise UserError(f"{path} has no array named x; it has {', '.join(arrays) or 'none'}.")
     x = arrays.pop(name)
-    if x.dtype.kind not in "biuf" or not 2 <= x.ndim <= 4 or x.size == 0:
-        raise UserError(
-            f"{path}: {name} must be rows of numbers or images, not {x.dtype} {x.shape}."
-        )
-    if x.dtype.kind == "f" and not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
-        raise UserError(f"{path}: row {finite.argmin()} of {name} holds NaN or infinity.")
-    if x.ndim == 3:
-        x = x[:, None]
-    elif x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
-        x = x.transpose(0, 3, 1, 2)
-
+    numbers = as_numbers(x, f"{path}: {name}")
     columns = {}
     for key, values in arrays.items():
         if values.ndim and values.size == len(values):
@@ -71,7 +61,19 @@ def read_npz(path: Path) -> tuple[Numbers, Table]:
                 columns[key] = values.ravel().astype(str).tolist()
             elif key in ("y", "label", "labels"):
                 raise UserError(f"{path}: {name} has {len(x)} rows, but {key} has {len(values)}.")
-    return Numbers(x), Table(path, dict(columns), range(len(x)), unit="row")
+    return numbers, Table.of(path, columns.items(), range(len(x)), "row")
+
+
+def as_numbers(x: Array, what: str) -> Numbers:
+    if x.dtype.kind not in "biuf" or not 2 <= x.ndim <= 4 or x.size == 0:
+        raise UserError(f"{what} must be rows of numbers or images, not {x.dtype} {x.shape}.")
+    if x.dtype.kind == "f" and not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
+        raise UserError(f"{what}, row {finite.argmin()}, holds NaN or infinity.")
+    if x.ndim == 3:
+        x = x[:, None]
+    elif x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
+        x = x.transpose(0, 3, 1, 2)
+    return Numbers(x)
 
 
 def _load(path: Path) -> dict[str, Array]:

@@ -1,22 +1,47 @@
 """Random changes of an image's geometry. None touches colour or texture, where a bias may lie."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from functools import partial
+from typing import Annotated
 
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 from torch.nn import functional
 
 from bise_pruning.samples import Samples
+from fl_debias.base.errors import UserError
+from fl_debias.base.imports import import_attribute
+from fl_debias.base.settings import one_of
 
-Augmentation = Literal["none", "flip", "crop-flip", "affine"]
+_KINDS = ("none", "flip", "crop-flip", "affine")
+# One of those, or a user's module:function from a batch of inputs to another.
+Augmentation = Annotated[str, AfterValidator(lambda k: k if ":" in k else one_of(k, _KINDS))]
 
 
 def augmented(samples: Samples, kind: Augmentation) -> Samples:
     if kind == "none":
         return samples
-    change = {"flip": _flip, "crop-flip": _crop_and_flip, "affine": _affine}[kind]
+    change = partial(_users, import_attribute(kind), kind) if ":" in kind else partial(_ours, kind)
     return replace(samples, fetch=lambda indices: change(samples.fetch(indices)))
+
+
+def _ours(kind: str, images: Tensor) -> Tensor:
+    if images.ndim != 4:
+        raise UserError(f"augment={kind} needs images, not inputs of shape {[*images.shape[1:]]}.")
+    return {"flip": _flip, "crop-flip": _crop_and_flip, "affine": _affine}[kind](images)
+
+
+def _users(function: Callable[[Tensor], Tensor], name: str, batch: Tensor) -> Tensor:
+    promise = f"augment={name} must take a batch of shape {[*batch.shape]} and return one like it."
+    try:
+        changed = function(batch)
+    except Exception as error:
+        raise UserError(f"{promise} It raised {error!r}") from error
+    if not isinstance(changed, Tensor) or changed.shape != batch.shape:
+        raise UserError(f"{promise} It gave {getattr(changed, 'shape', type(changed).__name__)}.")
+    return changed.to(batch)
 
 
 def _beside(images: Tensor, drawn: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ MAX_BYTES = 1 << 30  # for a whole data set, since a worker comes to serve every
 
 
 def resident_bytes(rows: int, schema: Schema) -> int:
-    """Zero for data that stays on the CPU: too large, or texts that each batch pads anew."""
+    """Zero for data that stays on the CPU: too large, or made anew for each batch."""
     needed = 4 * rows * math.prod(schema.encoding["shape"])
-    return 0 if needed > MAX_BYTES or "tokenizer" in schema.encoding else needed
+    return 0 if needed > MAX_BYTES or {"tokenizer", "given"} & schema.encoding.keys() else needed
 
 
 def resident(samples: Samples, device: torch.device) -> Samples:

@@ -1,9 +1,8 @@
 """Numeric and categorical columns as model inputs, scaled and coded from training data alone."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,34 +12,29 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, Column, Fetch
 from fl_debias.data.inputs.aggregates import commonest, moments, standardisation
-from fl_debias.data.settings import DataSettings
-from fl_debias.data.tables import cells
-from fl_debias.data.tables.delimited import Table, header_key
+from fl_debias.data.tables.cells import Cells, decimal_style
+from fl_debias.data.tables.table import header_key
 
 MAX_CATEGORIES = 200  # of one column; rarer values are coded like unseen ones
 MIN_ROWS = 3  # a category's name leaves a client only if this many training rows have it
 MAX_DEVIATIONS = 10
-_FEW_CODES = 12  # as in 1, 2, 3+; among more numbers than this, a word is a mistake
-_IDENTIFIER_NAME = re.compile(r"(.*_)?(id|uuid|index|key|no|nr|number|row)|unnamed.*")
 
 
 @dataclass(frozen=True)
 class Tabular:
     numeric: dict[str, Array]  # by header key; NaN where missing
     categorical: dict[str, Column]
+    # Simulated clients share one Tabular, and so one encoded copy of it.
+    _encoders: dict[str, Fetch] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(
-        cls,
-        table: Table,
-        numeric: Sequence[str],
-        categorical: Sequence[str],
-        decimal: cells.Decimal | None,
+        cls, numeric: Sequence[Cells], categorical: Sequence[Cells], notes: list[str]
     ) -> "Tabular":
-        style = decimal or cells.decimal_style(table, numeric)
+        style = decimal_style(numeric)
         return cls(
-            {header_key(name): cells.numbers(table, name, style) for name in numeric},
-            {header_key(name): _keyed(table[name]) for name in categorical},
+            {header_key(cells.header): cells.numbers(style, notes) for cells in numeric},
+            {header_key(c.header): Column.of(c.keys()).taken(c.codes) for c in categorical},
         )
 
     def describe(self, rows: Array) -> Json:
@@ -54,6 +48,11 @@ class Tabular:
         return {"kind": "table", "rows": len(rows), "numeric": numeric, "categorical": categories}
 
     def encoder(self, encoding: Json) -> Fetch:
+        if (key := repr(encoding)) not in self._encoders:
+            self._encoders[key] = self._encoder(encoding)
+        return self._encoders[key]
+
+    def _encoder(self, encoding: Json) -> Fetch:
         dense, slots = [], []
         for name, scale in encoding["numeric"].items():
             scaled = (self.numeric[name] - scale["mean"]) / scale["deviation"]
@@ -64,9 +63,7 @@ class Tabular:
         for name, values in encoding["categorical"].items():
             column = self.categorical[name]
             codes = column.recode(np.arange(len(column.codes)), values)
-            slots.append(
-                torch.where(codes < 0, width, start + codes)
-            )  # a spare slot for the unseen
+            slots.append(torch.where(codes < 0, width, start + codes))  # a spare for the unseen
             start += len(values)
         numbers = torch.from_numpy(np.stack(dense, axis=1, dtype=np.float32)) if dense else None
         ones = torch.stack(slots, dim=1) if slots else None
@@ -102,57 +99,3 @@ def table_encoding(descriptions: Mapping[str, Json]) -> Json:
             f"No feature is left: no category has {MIN_ROWS} training rows at one client."
         )
     return {"kind": "table", "shape": [width], "numeric": numeric, "categorical": categorical}
-
-
-def read_features(
-    table: Table, headers: Sequence[str], settings: DataSettings
-) -> tuple[Tabular, list[str]]:
-    """The usable columns among `headers`, and notes on the others and on missing cells."""
-    forced = {table.header(name) for name in settings.categorical}
-    numbers = {table.header(name) for name in settings.numeric}
-    if both := forced & numbers:
-        raise UserError(f"The column '{min(both)}' is in both data.categorical and data.numeric.")
-    numeric: list[str] = []
-    categorical: list[str] = []
-    notes = []
-    for header in headers:
-        is_free = header not in forced | numbers
-        words = cells.words_among_numbers(table[header]) if is_free else None
-        is_numeric = words is not None or header in numbers
-        if words and len(set(table[header])) <= _FEW_CODES:
-            is_numeric = False
-            notes.append(
-                f"The column '{header}' is read as categories, since it holds '{words[0]}'."
-            )
-        if is_free and (reason := _why_unusable(header, table[header], is_numeric)):
-            notes.append(f"Warning: the column '{header}' is left out: {reason}.")
-            continue
-        (numeric if is_numeric else categorical).append(header)
-        if gaps := len(table) - cells.present(table[header]).total():
-            policy = "get the mean and a flag" if is_numeric else "form a category of their own"
-            notes.append(f"The column '{header}' has {gaps:,} missing cells, which {policy}.")
-    if not numeric and not categorical:
-        raise UserError(" ".join([f"{table.path} has no column to learn from.", *notes]))
-    return Tabular.of(table, numeric, categorical, settings.decimal), notes
-
-
-def _why_unusable(header: str, column: Sequence[str], is_numeric: bool) -> str | None:
-    counts = cells.present(column)
-    if not counts:
-        return "it is empty"
-    if not is_numeric:
-        if all(map(cells.is_date, counts)):
-            return "it holds dates"
-        return "it holds identifiers" if len(counts) > max(10, 0.5 * counts.total()) else None
-    key = header_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", header))
-    if len(counts) <= 10 or not all(cell.isascii() and cell.isdigit() for cell in counts):
-        return None
-    is_unique, values = len(counts) == counts.total(), [int(cell) for cell in counts]
-    is_running = is_unique and max(values) - min(values) < 2 * len(values)
-    is_named = key.endswith("_id") or (is_unique and _IDENTIFIER_NAME.fullmatch(key))
-    return "it holds identifiers" if is_running or is_named else None
-
-
-def _keyed(column: Sequence[str]) -> Column:
-    keys = {cell: cells.category_key(cell) for cell in set(column)}
-    return Column.of(keys[cell] for cell in column)

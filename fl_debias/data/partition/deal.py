@@ -24,7 +24,7 @@ def deal(
             f"{clients} clients of {settings.min_size}. Lower clients or partition.min_size."
         )
     owners = np.empty(len(labels), np.int64)
-    if settings.kind == "iid":
+    if settings.kind in ("iid", "feature"):
         for split in Split:
             rows = rng.permutation(np.flatnonzero(splits == split))
             owners[rows] = np.arange(len(rows)) % clients

@@ -7,14 +7,18 @@ import numpy as np
 
 from fl_debias.data.dataset import Array, Column
 from fl_debias.data.partition.splits import parse_split
-from fl_debias.data.tables.delimited import Table, read_csv
+from fl_debias.data.settings import DataSettings
+from fl_debias.data.tables.cells import Cells
+from fl_debias.data.tables.delimited import read_csv
+from fl_debias.data.tables.table import Table
 
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,3}(?:([,. '\xa0\u202f])[0-9]{3})+|[0-9]+)(?:[.,]0{1,2})?")
 
 
-def read_partition(path: Path, size: int) -> tuple[Array, Column, Array | None]:
+def read_partition(path: Path, size: int, rules: int = 2) -> tuple[Array, Column, Array | None]:
     """The listed rows of a data set of `size` rows, in order, with their clients and splits."""
-    table = read_csv(path, expected=("index", "client", "split"))
+    data = DataSettings(rules=rules)
+    table = read_csv(path, ("index", "client", "split"), data)
     first_seen: dict[int, int] = {}
     for row, text in enumerate(table["index"]):
         index = _whole_number(text)
@@ -29,7 +33,10 @@ def read_partition(path: Path, size: int) -> tuple[Array, Column, Array | None]:
 
     indices = np.array(list(first_seen))
     order = indices.argsort()
-    clients = Column.of(re.sub(r"^([0-9]+)[.,]0$", r"\1", table["client"][row]) for row in order)
+    cells = Cells(table, "client", data)
+    names = [re.sub(r"^([0-9]+)[.,]0$", r"\1", name) for name in cells.values.to_pylist()]
+    names = cells.names(np.zeros(len(names), bool), []) if rules > 1 else names
+    clients = Column.of(names).taken(cells.codes[order])
     return (
         indices[order],
         clients,

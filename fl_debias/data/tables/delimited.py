@@ -1,4 +1,4 @@
-"""Read a CSV file as people really save it, into named columns of text."""
+"""Read a CSV file as people really save it."""
 
 import csv
 import io
@@ -6,144 +6,152 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+from pyarrow import csv as arrow_csv
+
 from fl_debias.base.errors import UserError
-from fl_debias.base.settings import did_you_mean
 from fl_debias.base.textfiles import WESTERN, decode
+from fl_debias.data.settings import DataSettings
+from fl_debias.data.tables import table as tables
+from fl_debias.data.tables.table import TEXT, MissingColumn, Table, matching, to_numpy
+
+__all__ = ["MAX_BYTES", "MissingColumn", "read_csv"]
 
 MAX_BYTES = 2 << 30
-MAX_ROWS = 5_000_000
-MAX_COLUMNS = 5000
+_MAX_ROW_BYTES = 1 << 24
 _DELIMITERS = "\t;|,"  # on a tie the earlier wins: commas also occur in numbers and prose
-_SAMPLE = 200
 
-csv.field_size_limit(1 << 24)
-Record = tuple[int, list[str]]  # the line it starts on, and its cells
+csv.field_size_limit(_MAX_ROW_BYTES)
 
 
-def header_key(name: str) -> str:
-    """Headers match whatever their letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-class MissingColumn(UserError):
-    def __init__(self, path: Path, column: str, hint: str) -> None:
-        super().__init__(f"{path} has no column '{column}'. {hint}")
-        self.column = column
-
-
-@dataclass(frozen=True)
-class Table:
-    path: Path
-    columns: dict[str, Sequence[str]]
-    lines: Sequence[int]  # where each row stands in the file
-    delimiter: str = ","
-    unit: str = "line"  # what `lines` counts
-    notes: Sequence[str] = ()  # on how the file was read
-
-    @cached_property
-    def _headers(self) -> dict[str, str]:
-        return {header_key(header): header for header in self.columns}
-
-    def __len__(self) -> int:
-        return len(self.lines)
-
-    def find(self, *names: str) -> str | None:
-        """The header of the first of `names` that the table has."""
-        return next(filter(None, (self._headers.get(header_key(name)) for name in names)), None)
-
-    def header(self, name: str) -> str:
-        if (header := self.find(name)) is None:
-            raise MissingColumn(self.path, name, did_you_mean(name, self.columns))
-        return header
-
-    def __getitem__(self, name: str) -> Sequence[str]:
-        return self.columns[self.header(name)]
-
-    def error(self, row: int, cause: str) -> UserError:
-        return UserError(f"{self.path}, {self.unit} {self.lines[row]}: {cause}")
-
-
-def read_csv(path: Path, expected: Sequence[str] = (), encoding: str | None = None) -> Table:
-    """`expected` column names help to tell the header from any title above it."""
-    text, used = decode(path, MAX_BYTES, [encoding] if encoding else [*WESTERN, "cp1251", "cp932"])
+def read_csv(path: Path, expected: Sequence[str], data: DataSettings) -> Table:
+    """`expected` column names help to find the delimiter and the header."""
+    guesses = [*WESTERN, "cp1251", "cp932"] if data.rules > 1 else WESTERN
+    text, used = decode(path, MAX_BYTES, data.encoding.split(",") if data.encoding else guesses)
     text, note = unicodedata.normalize("NFC", text), f"{path.name} is read as {used}"
     if not text.isascii() and (word := re.search(r"\w{0,20}[^\x00-\x7f][\w ]{0,20}", text)):
         note += f", with words such as {word[0]!r}. If they look wrong, set data.encoding"
-    delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate, expected))
+    notes = [f"{note}."]
+
+    start = text[: 1 << 20]
     try:
-        records = _records(text, delimiter)
-        sample = list(itertools.islice(records, _SAMPLE))
-        if len(sample) < 2:
-            raise UserError(f"{path} has no rows below a header.")
-        start = _header_position(sample, expected)
-        header = sample[start][1]
-        if len(header) > MAX_COLUMNS:
-            raise UserError(f"{path} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
-        lines, rows = [], []
-        for line, cells in itertools.chain(sample[start + 1 :], records):
-            if cells == header or (len(cells) == 1 < len(header) and cells[0].startswith("#")):
-                continue  # files joined end to end; a comment
-            if any(cells[len(header) :]) or any(header[len(cells) :]):
-                raise UserError(
-                    f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}."
-                )
-            lines.append(line)
-            rows.append(cells + [""] * (len(header) - len(cells)))
-            if len(rows) > MAX_ROWS:
-                raise UserError(f"{path} has more rows than the limit of {MAX_ROWS:,}.")
-    except csv.Error as error:
+        delimiter = max(_DELIMITERS, key=lambda option: _regularity(start, option, expected))
+        text, strays = _mend_quotes(text, delimiter, data)
+        sample = _sample(text[: 1 << 20], delimiter)
+        tables.require_size(path, max(0, len(sample) - 1), 0)
+        line, header = sample[tables.header_position([cells for _, cells in sample], expected)]
+        tables.require_size(path, 1, len(header))
+        body, text = "".join(text.split("\n", line)[line:]).encode(), ""
+        table = _rows(path, body or b"\n", delimiter, header, line + 1)
+    except (csv.Error, pa.ArrowException) as error:
         raise UserError(f"{path} is not a valid CSV file: {error}.") from error
-    if not rows:
-        raise UserError(f"{path} has no rows below its header.")
-    return Table(path, _named_columns(path, header, rows), lines, delimiter, notes=[f"{note}."])
+    if data.rules > 1 and body.count(b"\n", 0, -1) >= len(table):
+        notes += _swallowed_rows(table, delimiter, len(header))
+    if strays:
+        notes.append(
+            f"{len(strays):,} cells begin with a quote that does not enclose them, such as "
+            f"{strays[0][:40]!r}. The quote is kept as text."
+        )
+    return replace(table, delimiter=delimiter, notes=notes + table.notes)
 
 
-def _records(text: str, delimiter: str) -> Iterator[Record]:
+def _sample(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """The first rows that are not empty, each with the line that it ends on."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    for record in reader:
-        cells = [cell.strip() for cell in record]
-        if any(cells):
-            yield line, cells
-        line = reader.line_num + 1
+    records = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return list(itertools.islice((record for record in records if any(record[1])), tables.SAMPLE))
 
 
 def _regularity(text: str, delimiter: str, expected: Sequence[str]) -> tuple[int, int]:
     """How many expected names this delimiter reveals, then how many rows it splits alike."""
-    try:
-        sample = [
-            cells for _, cells in itertools.islice(_records(text[: 1 << 20], delimiter), _SAMPLE)
-        ]
-    except csv.Error:
-        return 0, 0
+    sample = [cells for _, cells in _sample(text, delimiter)]
     widths = Counter(len(cells) for cells in sample if len(cells) > 1)
-    revealed = max((_matches(cells, expected) for cells in sample), default=0)
+    revealed = max((tables.matches(cells, expected) for cells in sample), default=0)
     return revealed, max(widths.values(), default=int(delimiter == ","))
 
 
-def _matches(cells: list[str], expected: Sequence[str]) -> int:
-    return len(set(map(header_key, expected)) & set(map(header_key, cells))) if expected else 0
+def _mend_quotes(text: str, delimiter: str, data: DataSettings) -> tuple[str, list[str]]:
+    """A quote opens a cell only if another closes it. Any other would swallow the next rows."""
+    strays, inside = [], rf"[^{delimiter}\n]"
+
+    def mend(cell: re.Match[str]) -> str:
+        if cell[1] or data.rules == 1:
+            return cell[1] or cell[2]
+        strays.append(cell[2])
+        return '"' + cell[2].replace('"', '""') + '"'
+
+    proper = rf'("([^"]|"")*"| *([^" {delimiter}\n]{inside}*)?)'
+    if (
+        '"' not in text
+        or matching(pa.array([text], TEXT), rf"^({proper}[{delimiter}\n])*{proper}$")[0]
+    ):
+        return text, strays
+    pattern = rf'(?<!{inside}) *+(?:("(?:[^"]++|"")*+") *(?!{inside})|("{inside}*))'
+    return re.sub(pattern, mend, text), strays
 
 
-def _header_position(sample: list[Record], expected: Sequence[str]) -> int:
-    ((width, _),) = Counter(sum(map(bool, cells)) for _, cells in sample).most_common(1)
-    full = [at for at, (_, cells) in enumerate(sample) if sum(map(bool, cells)) > width / 2]
-    return max(full[:30], key=lambda at: _matches(sample[at][1], expected))
+def _rows(path: Path, body: bytes, delimiter: str, header: list[str], first: int) -> Table:
+    odd: dict[int, str] = {}  # rows of another length than the header, by their position
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        odd[row.number - 1] = row.text
+        return "skip"
+
+    names = [str(position) for position in range(len(header))]
+    content = arrow_csv.read_csv(
+        pa.BufferReader(body),
+        arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=_MAX_ROW_BYTES),
+        arrow_csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
+    )
+    heights = np.ones(content.num_rows + len(odd), np.int64)
+    even = np.delete(np.arange(len(heights)), list(odd))
+    heights[list(odd)] += np.array([text.count("\n") for text in odd.values()], np.int64)
+    for column in content.columns if body.count(b"\n", 0, -1) >= heights.sum() else ():
+        heights[even] += compute.count_substring(column, "\n").to_numpy()
+    lines = first + heights.cumsum() - heights
+
+    fitted = {}
+    for position, text in odd.items():
+        cells = [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter), [])]
+        if len(cells) == 1 and cells[0].startswith("#"):
+            continue
+        if any(cells) and (any(cells[len(header) :]) or any(header[len(cells) :])):
+            raise UserError(
+                f"{path}, line {lines[position]}: {len(cells)} cells, but the header has "
+                f"{len(header)}." + " Look for a stray quote." * ('"' in text)
+            )
+        fitted[position] = (cells + [""] * len(header))[: len(header)]
+    if fitted:
+        more = [pa.array(cells, TEXT) for cells in zip(*fitted.values(), strict=True)]
+        order = np.r_[even, list(fitted)].argsort()
+        content = pa.concat_tables([content, pa.table(more, names)]).take(order)
+    columns = [column.combine_chunks() for column in content.columns]
+    return tables.below_header(
+        path, header, columns, np.delete(lines, [*odd.keys() - fitted.keys()]), "line"
+    )
 
 
-def _named_columns(
-    path: Path, header: list[str], rows: list[list[str]]
-) -> dict[str, Sequence[str]]:
-    columns: dict[str, Sequence[str]] = {}
-    keys = Counter(header_key(name) for name in header if name)
-    for position, (name, *cells) in enumerate(zip(header, *rows, strict=False), 1):
-        if keys[header_key(name)] > 1:
-            raise UserError(f"{path} has two columns named '{name}'.")
-        if name or any(cells):
-            columns[name or f"Unnamed: {position}"] = cells
-    return columns
+def _swallowed_rows(table: Table, delimiter: str, width: int) -> list[str]:
+    """Two stray quotes can pair up. The cell between them then has the delimiters of whole rows."""
+    notes = []
+    for header, column in table.columns.items():
+        for row in np.flatnonzero(to_numpy(compute.match_substring(column, "\n"))).tolist():
+            marks = [line.count(delimiter) for line in column[row].as_py().split("\n") if line]
+            if marks[0] + marks[-1] == width - 1 > 0 and set(marks[1:-1]) <= {width - 1}:
+                cause = f"a quote in {header} takes in the next {len(marks) - 1:,} lines"
+                if sum(marks) >= 10:
+                    raise table.error(row, f"{cause}, which look like rows. Remove the quote.")
+                notes.append(f"Warning: on {table.place(row)}, {cause}, which may be rows.")
+    return notes[:1]

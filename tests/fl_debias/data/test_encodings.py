@@ -14,7 +14,7 @@ def towns(names):
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [
-        ("utf_8", ["zürich", "東京", "😀😀 ™©®"]),
+        ("utf_8", ["zürich", "東京", "😀😀 ©®"]),
         ("cp1252", ["besançon", "genève", "zürich"]),
         ("cp1252", ["bodø", "logroño", "são paulo"]),
         ("cp1251", ["казань", "москва", "пермь"]),

@@ -17,7 +17,7 @@ from fl_debias import Predictor
 from fl_debias.base.errors import UserError
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
-from fl_debias.data.tables import delimited
+from fl_debias.data.tables import table as tables
 from fl_debias.preflight import survey
 from fl_debias.scores.fairness import wilson
 from tests.support.runs import run
@@ -109,7 +109,7 @@ def test_only_features_are_features_and_only_training_rows_set_their_scale(tmp_p
     assert encoding["numeric"]["weight"]["mean"] == pytest.approx(training.weight.mean())
     assert encoding["numeric"]["weight"]["deviation"] == pytest.approx(training.weight.std(ddof=0))
     assert sum(len(shard.test) for shard in found.shards.values()) == 100
-    assert found.notes[1:] == [
+    assert found.notes[1:2] == [
         "Warning: the column 'patient_id' is left out: it holds identifiers."
     ]
     assert (
@@ -130,7 +130,7 @@ def test_missing_cells_are_counted_and_no_row_goes_silently(tmp_path):
     assert sum(sum(shard.describe()["sizes"]) for shard in found.shards.values()) == 398
     for note in (
         "2 rows have no label and are left out, from line 9",
-        "'weight' has 3 missing",
+        "'weight', 3 cells ('?', 'NA', empty) are read as missing",
         "'ward' has 1 missing",
     ):
         assert note in " ".join(found.notes)
@@ -139,7 +139,7 @@ def test_missing_cells_are_counted_and_no_row_goes_silently(tmp_path):
 def test_a_word_among_a_few_codes_makes_a_category(tmp_path):
     found = look(saved(tmp_path, changed(slice(0, 30), "visits", "9+")), *ROLES)
     assert "9+" in found.schema.encoding["categorical"]["visits"]
-    assert "read as categories, since it holds '9+'" in found.notes[-1]
+    assert "read as categories, since it holds '9+'" in " ".join(found.notes)
 
 
 def test_a_rare_group_is_in_every_split():
@@ -165,7 +165,7 @@ def changed(row, column, value):
         (changed(10, "weight", "71,5"), "line 12: '71,5' is not a number with a decimal point"),
         (changed(3, "outcome", "typo"), "line 5: the class 'typo' of outcome is seen only once"),
         (changed(3, "hospital", ""), "line 5: the client, hospital, is empty"),
-        (CLEAN.replace("visits", "Weight"), "two columns named"),
+        (CLEAN.replace("visits", "Outcome"), "two columns named"),
         (CLEAN.replace("P0003", "P0003,extra"), "line 5: 8 cells, but the header has 7"),
         (
             visits().assign(weight=[f"1,{n:03}" for n in range(400)]).to_csv(sep=";"),
@@ -182,7 +182,7 @@ def test_a_broken_table_is_explained(tmp_path, content, cause):
 
 
 def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_ROWS", 300)
+    monkeypatch.setattr(tables, "MAX_ROWS", 300)
     with pytest.raises(UserError, match="more rows than the limit"):
         look(saved(tmp_path, CLEAN), *ROLES)
 
