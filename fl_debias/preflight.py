@@ -24,7 +24,7 @@ from fl_debias.config.model import Config
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import ClientData, Schema, Shard, natural_order
 from fl_debias.data.settings import LISTED
-from fl_debias.data.sources import pooled, simulate, single_shard
+from fl_debias.data.sources import pooled, require_holdout, simulate, single_shard
 from fl_debias.folders.deployment import CoordinatorFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
@@ -123,6 +123,7 @@ def with_sites(config: Config) -> Config:
             if site not in registered:
                 raise UserError(f"No site '{site}' is registered. {did_you_mean(site, registered)}")
         sites = sites or registered
+    require_holdout(config.data.holdout, sites)
     if config.clients not in (None, len(sites)):
         raise UserError(f"clients={config.clients}, but there are {len(sites)} sites.")
     if config.late_clients >= len(sites):

@@ -11,6 +11,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "engine": "flower",
     "goal": "balanced",
     "data.encoding": None,
+    "data.rules": 1,
+    **dict.fromkeys(("data.in_memory", "data.group", "data.sheet")),
+    **{f"data.{key}": [] for key in ("bands", "holdout", "columns", "missing", "not_missing")},
+    "data.pixel_range": [],
+    "partition.shift": 1.0,
     "train.past_rates": [],
     "train.restart_lr": None,
 }

@@ -60,6 +60,8 @@ def example_inputs(schema: Schema, rows: int = 4) -> Tensor:
     generator, shape = torch.Generator().manual_seed(0), (rows, *schema.encoding["shape"])
     if "tokenizer" in schema.encoding:
         return torch.randint(5, 20, shape, generator=generator)
+    if schema.encoding.get("integers"):  # a Dataset's tokens, of which there may be only two
+        return torch.randint(2, shape, generator=generator)
     return torch.randn(shape, generator=generator)
 
 

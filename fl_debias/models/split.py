@@ -12,6 +12,7 @@ class SplitModel(nn.Module):
     def __init__(self, extractor: nn.Module, head: nn.Linear) -> None:
         super().__init__()
         self.extractor, self.head = extractor, head
+        head.in_features, head.out_features = head.weight.shape[::-1]  # not numpy's integers
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.head(self.extractor(inputs))
