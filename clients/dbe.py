@@ -105,7 +105,7 @@ def personalize(
     """Make `model` predict with this client's offset, for evaluation.
 
     With `batches`, the client's training data as (inputs, labels), a copy of the offset is first
-    fitted to these very weights. That gains far more, and serves a client that has never trained.
+    fitted to these very weights. That also serves a client that has never trained.
 
         dbe.personalize(model, message, context, train_loader)
         loss, accuracy = test(model, test_loader)
