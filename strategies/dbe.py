@@ -24,6 +24,7 @@ class DBE(Strategy):
     """Adds DBE to a strategy, which goes on sampling the clients and aggregating their weights.
 
     `settings` are fields of `DbeSettings`, such as `kappa`; the clients get them from here.
+    `client_mean` is "running" unless you set it.
 
         strategy = DBE(FedAvg(fraction_train=0.5), kappa=0.1)
         result = strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=10)
@@ -176,7 +177,8 @@ def _settle(given: dict[str, Any]) -> DbeSettings:
         hint = did_you_mean(name, DbeSettings.model_fields)
         raise UserError(f"DBE has no setting '{name}'. {hint}")
     try:
-        settings = DbeSettings(**given)
+        # The exact mean would need the clients' data, which their own loops do not hand over.
+        settings = DbeSettings.model_validate({"client_mean": "running"} | given)
     except ValidationError as error:
         problem = error.errors()[0]
         raise UserError(f"DBE's setting '{problem['loc'][0]}': {problem['msg']}.") from None

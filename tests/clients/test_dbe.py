@@ -26,7 +26,7 @@ def exchange(offset=OFFSET, consensus=CONSENSUS, **settings):
     context = LocalGrid(None, 1).contexts[10]
     if offset is not None:
         context.state["dbe-prbm"] = ArrayRecord({"prbm": offset})
-    config = ConfigRecord({"dbe-settings": DbeSettings(**settings).model_dump_json()})
+    config = ConfigRecord({"dbe-settings": DBE(FedAvg(), **settings).settings.model_dump_json()})
     if consensus is not None:
         config["dbe-consensus"] = consensus.tolist()
     return Message(RecordDict({"config": config}), 10, "train"), context
