@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fl_debias.algorithms.base import Algorithm, Phase, Plugin, ServerPlugin, Step, Update
     from fl_debias.base.errors import RunError, UserError
     from fl_debias.base.settings import Settings
+    from fl_debias.commands.api import Run, run
     from fl_debias.inference.predictor import Predictor
     from fl_debias.inference.trained import load_model, personalize
 
@@ -16,6 +17,7 @@ __all__ = [
     "Phase",
     "Plugin",
     "Predictor",
+    "Run",
     "RunError",
     "ServerPlugin",
     "Settings",
@@ -24,10 +26,13 @@ __all__ = [
     "UserError",
     "load_model",
     "personalize",
+    "run",
 ]
 
 _HOMES = dict.fromkeys(__all__, "algorithms.base") | {
     "Predictor": "inference.predictor",
+    "Run": "commands.api",
+    "run": "commands.api",
     "RunError": "base.errors",
     "UserError": "base.errors",
     "load_model": "inference.trained",

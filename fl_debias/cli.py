@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -134,11 +135,15 @@ def predict(
 ) -> None:
     """Write each row's predicted label and probabilities as CSV."""
     from fl_debias.base.storage import write_bytes
-    from fl_debias.inference.predictor import Predictor
+    from fl_debias.inference.predictor import InputWarning, Predictor
 
     if out and out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
-    text = Predictor(path, stage, client).predict(source).to_csv()
+    with warnings.catch_warnings(action="ignore", category=InputWarning):
+        predictions = Predictor(path, stage, client).predict(source)
+    for note in predictions.notes:
+        plain_console(stderr=True).print(note)
+    text = predictions.to_csv()
     if out:
         write_bytes(out, text.encode())
     else:

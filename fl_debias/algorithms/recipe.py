@@ -43,7 +43,8 @@ class TrainSettings(Settings):
     keep_optimizer: bool = False
     """Carry each client's optimiser state into its next round, as central training would."""
     augment: Augmentation = "none"
-    """Random changes to training images."""
+    """Random changes to training images: `none`, `flip`, `crop-flip` or `affine`. Or your own
+    `module:function`, from a batch of inputs to a batch."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """With `bfloat16` the extractor trains in mixed precision; weights stay float32."""
     kernels: Literal["auto", "torch", "compiled", "cuda-graphs"] = "auto"

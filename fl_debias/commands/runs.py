@@ -18,7 +18,7 @@ from fl_debias.debiasing.stages import GLOBAL
 from fl_debias.folders.run import RunFolder
 from fl_debias.launch.simulation import simulate
 from fl_debias.launch.sites import run_on_sites, serving_coordinator
-from fl_debias.preflight import forget_data, require_runnable, survey, with_sites
+from fl_debias.preflight import Survey, forget_data, require_runnable, survey, with_sites
 
 
 def start(config: Config, out: Path, console: Console) -> RunFolder:
@@ -27,7 +27,7 @@ def start(config: Config, out: Path, console: Console) -> RunFolder:
         serving_coordinator(config := with_sites(config))
         folder = RunFolder.create(out, config)
     else:
-        found = survey(config)
+        found = _survey(config)
         for note in found.notes:
             console.print(note)
         folder = found.create_folder(out)
@@ -116,11 +116,18 @@ def _launch(folder: RunFolder, console: Console) -> None:
         forget_data()
 
 
+def _survey(config: Config) -> Survey:
+    found = survey(config)
+    if config.engine == "flower" and (config.data.in_memory or config.model.name == "memory"):
+        raise UserError("Flower's processes cannot reach objects in memory: use engine=inline.")
+    return found
+
+
 def _check_again(folder: RunFolder, config: Config) -> None:
     if config.is_deployed != folder.config().is_deployed:
         raise UserError("A run cannot move between simulation and real sites.")
     if not config.is_deployed:
-        survey(config)
+        _survey(config)
         return
     serving_coordinator(config)
     if folder.roster_file.exists():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 from bise_pruning.samples import Samples
 from bise_pruning.weights import GroupWeights, count_groups
@@ -16,6 +16,7 @@ from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
 from fl_debias.base import seeds, storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
+from fl_debias.base.supplied import supplying
 from fl_debias.base.tensors import section
 from fl_debias.data.dataset import Column
 from fl_debias.debiasing.stages import stored_stages
@@ -25,10 +26,21 @@ from fl_debias.models.split import SplitModel
 
 
 def load_model(
-    run: str | PathLike[str], stage: str | None = None, client: str | None = None
+    run: str | PathLike[str],
+    stage: str | None = None,
+    client: str | None = None,
+    *,
+    model: nn.Module | None = None,
 ) -> SplitModel:
-    """A run's model, in eval mode: by default its last stage, shared or as `client` uses it."""
-    folder = RunFolder.open(Path(run))
+    """A run's model, in eval mode: shared, or as `client` uses it.
+
+    A run that was made from a module in memory needs one of the same architecture as `model`.
+    """
+    with supplying(model=model):
+        return _load(RunFolder.open(Path(run)), stage, client)
+
+
+def _load(folder: RunFolder, stage: str | None, client: str | None) -> SplitModel:
     stage = pick_stage(folder, stage)
     saved = SavedModel.read(folder.models / stage)
     if client is None:
