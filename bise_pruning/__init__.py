@@ -6,7 +6,8 @@ from bise_pruning.lazy import lazy_names
 
 if TYPE_CHECKING:
     from bise_pruning.errors import BiseError
-    from bise_pruning.extraction import Extraction, extract
+    from bise_pruning.extraction import extract
+    from bise_pruning.result import Extraction
     from bise_pruning.settings import FinetuneSettings, SearchSettings
     from bise_pruning.storage import load
 
@@ -14,7 +15,7 @@ __all__ = ["BiseError", "Extraction", "FinetuneSettings", "SearchSettings", "ext
 
 _HOMES = {
     "BiseError": "errors",
-    "Extraction": "extraction",
+    "Extraction": "result",
     "FinetuneSettings": "settings",
     "SearchSettings": "settings",
     "extract": "extraction",

@@ -1,6 +1,5 @@
 """Find a model's head and the groups that can be removed from it exactly."""
 
-import copy
 import difflib
 from collections.abc import Iterator
 
@@ -8,40 +7,60 @@ import torch
 from torch import Tensor, nn
 
 from bise_pruning.attention import head_groups
-from bise_pruning.calling import MIXING_LAYERS, Inputs, logits_of, map_inputs
+from bise_pruning.calling import MIXING_LAYERS, Inputs, call, failure, fresh, logits_of, map_inputs
+from bise_pruning.copies import eval_copy
 from bise_pruning.errors import BiseError
 from bise_pruning.gates import GatedModel
 from bise_pruning.structure import ChannelGroup, Structure
 from bise_pruning.surgery import TOLERANCE, cut, mismatch
 from bise_pruning.tracing import Trace
+from bise_pruning.widths import widths_of
 
 _TOLERANCE_IN_FLOAT64 = 1e-10
 
 
 def find_structure(model: nn.Module, example: Inputs, head: str | None = None) -> Structure:
-    """Trace a copy of `model` on a batch. The head is by default the last layer called."""
+    """Trace a copy of `model` on a batch. The head is by default the last layer to the logits."""
+    with torch.random.fork_rng([]):
+        return _find_structure(model, map_inputs(example, lambda tensor: tensor[:2].cpu()), head)
+
+
+def a_third_off(structure: Structure) -> Tensor:
+    """A mask to try a cut with."""
+    generator = torch.Generator().manual_seed(0)
+    scores = [
+        torch.randperm(group.size, generator=generator) - max(1, group.size // 3)
+        for group in structure.groups
+    ]
+    return structure.mask(torch.cat(scores))
+
+
+def _find_structure(model: nn.Module, example: Inputs, head: str | None) -> Structure:
     if not any(isinstance(module, MIXING_LAYERS) for module in model.modules()):
         raise BiseError(
             "The model cannot be traced: it has no nn.Linear or nn.Conv layer. "
             "If it is scripted or exported, pass the original module."
         )
-    example = map_inputs(example, lambda tensor: tensor[:2].cpu())
     try:
-        model = copy.deepcopy(model).cpu().eval().requires_grad_(True)
+        model = eval_copy(eval_copy(model).cpu(), example)
+        traced = eval_copy(model)
+        for weight in traced.parameters():
+            weight.requires_grad_(weight.is_floating_point())
         with torch.enable_grad():
-            trace = Trace(copy.deepcopy(model), example)
+            trace = Trace(traced, example)
     except Exception as error:
-        raise BiseError(f"The model cannot be traced: calling it raised {error!r}") from error
-    if not trace.logits.requires_grad or not trace.called:
+        raise untraceable(error) from error
+    if not trace.deciding:
         raise BiseError(
             "The model cannot be traced: no gradient leads from its layers to its output. "
             "Does its forward pass detach, use no_grad or go through NumPy?"
         )
-    head = _find_head(model, trace, head)
+    head = _find_head(traced, trace, head)
 
-    groups, left_whole = trace.groups(head)
-    groups += head_groups(model)
-    exact = list(_ExactnessCheck(model, example, head).passing(groups))
+    groups, left_whole = trace.groups(head if _yields_logits(traced, trace, head) else None)
+    sliceable = set(trace.deciding) - set(trace.obstacles)
+    groups += [g for g in head_groups(model) if all(s.layer in sliceable for s in g.slices)]
+    exact = list(_ExactnessCheck(model, example, head, trace.trains).passing(groups))
     for group in groups:
         if group in exact:
             for piece in group.slices:
@@ -52,40 +71,51 @@ def find_structure(model: nn.Module, example: Inputs, head: str | None = None) -
     if not exact:
         reasons = "; ".join(f"{name}: {why}" for name, why in list(left_whole.items())[:3])
         raise BiseError(f"No part of this model can be removed ({reasons or 'no hidden layer'}).")
-    exact.sort(key=lambda group: trace.called.index(group.slices[0].layer))
+    order = {name: place for place, name in enumerate(dict.fromkeys(trace.called))}
+    exact.sort(key=lambda group: order.get(group.slices[0].layer, len(order)))
     return Structure(head, exact, left_whole)
 
 
-def _find_head(model: nn.Module, trace: Trace, name: str | None) -> str:
-    last = trace.called[-1]
-    if name is None:
+def untraceable(error: Exception) -> BiseError:
+    return BiseError(f"The model cannot be traced: calling it raised {failure(error)}.")
+
+
+def _find_head(model: nn.Module, trace: Trace, given: str | None) -> str:
+    last = trace.deciding[-1]
+    if given is None:
         return last
-    names = [key for key, _ in model.named_modules()]
-    if name not in names:
-        (guess,) = difflib.get_close_matches(name, names, n=1) or [last]
-        raise BiseError(f"The model has no head named '{name}'. Did you mean '{guess}'?")
-    inside = [key for key in trace.called if key == name or key.startswith(f"{name}.")]
-    if not inside or (inside[-1] != last and not _yields_logits(model, trace, inside[-1])):
-        raise BiseError(f"'{name}' is not the model's head: the logits come from '{last}'.")
-    return inside[-1]
+    modules = dict(model.named_modules(remove_duplicate=False))
+    # With or without the prefixes of torch.compile and DataParallel.
+    bare = given.replace("_orig_mod.", "")
+    spellings = (bare, f"module.{bare}", bare.removeprefix("module."))
+    if (head := next((modules[name] for name in spellings if name in modules), None)) is None:
+        (guess,) = difflib.get_close_matches(given, modules, n=1) or [last]
+        raise BiseError(f"The model has no head named '{given}'. Did you mean '{guess}'?")
+    own = set(head.modules())
+    if inside := [name for name in trace.deciding if modules[name] in own]:
+        if inside[-1] == last or _yields_logits(model, trace, inside[-1]):
+            return inside[-1]
+    elif {getattr(node, "variable", None) for node in trace.nodes} & set(head.parameters()):
+        return last  # the head applies its weights itself, so this is the last layer to gate
+    raise BiseError(f"'{given}' is not the model's head: the logits come from '{last}'.")
 
 
 def _yields_logits(model: nn.Module, trace: Trace, name: str) -> bool:
-    width = len(model.get_parameter(f"{name}.weight"))
-    return width == trace.logits.shape[-1] and not trace.feeds_another_layer(name)
+    _, width = widths_of(model)[model.get_submodule(name)]
+    return max(width, 2) == trace.logits.shape[-1] and not trace.feeds_another_layer(name)
 
 
 class _ExactnessCheck:
     """A trace cannot see a width written into the code, as in x.view(-1, 320). A run can."""
 
-    def __init__(self, model: nn.Module, example: Inputs, head: str) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, head: str, trains: bool) -> None:
         self.model, self.example, self.head, self.tolerance = model, example, head, TOLERANCE
-        precise = copy.deepcopy(model).double()
+        self.trains, precise = trains, eval_copy(model).double()
         doubled = map_inputs(example, lambda x: x.double() if x.is_floating_point() else x)
         try:
             with torch.no_grad():
-                logits_of(precise, doubled)
-        except RuntimeError:
+                logits_of(precise, fresh(doubled))
+        except Exception:
             return  # the model fixes its own dtype
         self.model, self.example, self.tolerance = precise, doubled, _TOLERANCE_IN_FLOAT64
 
@@ -99,15 +129,14 @@ class _ExactnessCheck:
 
     def _holds(self, groups: list[ChannelGroup]) -> bool:
         structure = Structure(self.head, groups)
-        generator = torch.Generator().manual_seed(0)
-        mask = structure.mask(torch.cat([_a_third_off(g.size, generator) for g in groups]))
+        mask = a_third_off(structure)
         try:
             pruned = cut(self.model, structure.plan(mask))
             error = mismatch(GatedModel(self.model, structure), mask, pruned, self.example)
-        except (RuntimeError, IndexError, ValueError, AssertionError):
+            if self.trains:
+                pruned.train()
+                with torch.no_grad():
+                    call(pruned, fresh(self.example))
+        except Exception:
             return False
         return error <= self.tolerance
-
-
-def _a_third_off(size: int, generator: torch.Generator) -> Tensor:
-    return torch.randperm(size, generator=generator).float() - max(1, size // 3)

@@ -18,10 +18,11 @@ def count_parameters(model: nn.Module) -> int:
 @torch.no_grad()
 def count_macs(model: nn.Module, example: Inputs) -> int:
     """Multiply-accumulates for one input. The model must be in eval mode."""
+    pair = map_inputs(example, lambda tensor: tensor[[0, 0]])  # .squeeze() spoils a batch of one
     # The counter does not know the CPU's fused attention kernel.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        logits_of(model, map_inputs(example, lambda tensor: tensor[:1]))
-    return counter.get_total_flops() // 2
+        logits_of(model, pair)
+    return counter.get_total_flops() // 4
 
 
 @torch.no_grad()

@@ -1,50 +1,33 @@
 """BISE from start to end, for a model and a data set in one place."""
 
-import copy
-from dataclasses import dataclass
-from os import PathLike
 from typing import Any
 
 import torch
 from pydantic import ValidationError
-from torch import Tensor, nn
+from torch import nn
 
-from bise_pruning import storage
-from bise_pruning.analysis import find_structure
-from bise_pruning.calling import device_of, logits_of
+from bise_pruning.accuracy import measure_accuracy
+from bise_pruning.analysis import find_structure, untraceable
+from bise_pruning.calling import Inputs, device_of
+from bise_pruning.copies import clone, eval_copy
 from bise_pruning.cost import count_macs, count_parameters
+from bise_pruning.endings import Ending, find_ending
 from bise_pruning.errors import BiseError
 from bise_pruning.finetune import finetune as run_finetuning
 from bise_pruning.gates import GatedModel
 from bise_pruning.identify import predicted_biases, train_identifier
 from bise_pruning.local import LocalSource
 from bise_pruning.masks import Masks
+from bise_pruning.progress import Progress
+from bise_pruning.result import Extraction
+from bise_pruning.rows import Keys, Names, Rows, Value, number_biases, read_rows
 from bise_pruning.samples import Samples
-from bise_pruning.search import search
+from bise_pruning.search import search_round
 from bise_pruning.settings import FinetuneSettings, SearchSettings
-from bise_pruning.structure import Plan
-from bise_pruning.surgery import remove
+from bise_pruning.surgery import cut, remove
 from bise_pruning.weights import GroupWeights, count_groups
 
-
-@dataclass(frozen=True)
-class Extraction:
-    model: nn.Module  # the result: fine-tuned if that was asked for, else `pruned`
-    pruned: nn.Module  # every weight in it is one of the original's
-    masks: dict[str, Tensor]  # group -> which units stay
-    left_whole: dict[str, str]  # layer -> why it could not be pruned
-    plan: Plan
-    parameters: tuple[int, int]  # before, after
-    macs: tuple[int, int]
-    samples_processed: int  # by the search
-
-    @property
-    def sparsity(self) -> float:
-        return 1 - self.parameters[1] / self.parameters[0]
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write `model` for `bise_pruning.load`."""
-        storage.save(self.model, self.plan, path)
+SCORED_TRAINING_SAMPLES = 2000
 
 
 def extract(
@@ -57,54 +40,79 @@ def extract(
     finetune: FinetuneSettings | bool = False,
     identifier: nn.Module | None = None,
     seed: int = 0,
+    inputs: Names = None,
+    label: str | None = None,
+    bias: Names = None,
+    progress: bool = True,
     **changes: Any,
 ) -> Extraction:
     """Find a smaller, less biased network inside `model`, which is left as it is.
 
-    `dataset` yields (x, label, bias), with several bias values if there are several biases.
-    If it yields (x, label), the predictions of `identifier` stand in for the bias; by default
-    that is a fresh copy of the model, trained for one epoch. `changes` are fields of
-    `SearchSettings`, such as `steps=600`. With `validation`, the best masks on it are kept.
+    `dataset` yields (x, label, bias), with several bias values if there are several biases; or
+    dicts, whose keys `inputs`, `label` and `bias` name. If it yields (x, label), the predictions
+    of `identifier` stand in for the bias; by default that is a fresh copy of the model, trained
+    for one epoch. `changes` are fields of `SearchSettings`, such as `steps=600` or
+    `sparsity=0.5`. With `validation`, the best masks on it are kept.
     """
     settings = _settle(settings, changes, has_validation=validation is not None)
-    model = copy.deepcopy(model).eval()
+    tuning = FinetuneSettings() if finetune is True else finetune
+    model, shown = _own_copy(model, bool(tuning)), Progress(progress)
     with torch.random.fork_rng(), torch.enable_grad():
         torch.manual_seed(seed)
-        splits = [Samples.from_dataset(d) for d in (dataset, validation) if d is not None]
-        structure = find_structure(model, splits[0].example(torch.device("cpu")), head)
+        keys = Keys(inputs, label, bias, model)
+        rows = [_read(data, keys, shown) for data in (dataset, validation) if data is not None]
+        splits, values = _numbered(rows)
         example = splits[0].example(device_of(model))
-        classes = _check_labels(logits_of(model, example), splits)
-        if splits[0].biases.shape[1] == 0:
-            if identifier is None:
-                identifier = train_identifier(model, splits[0])
-            identifier = copy.deepcopy(identifier).eval()
-            splits = [s.with_biases(predicted_biases(identifier, s)) for s in splits]
-        (train, *held_out), bias_sizes = _number_biases(splits)
-        counts = count_groups(train.labels, train.biases, (classes, *bias_sizes))
-        weights = GroupWeights.from_counts(counts, settings.weighting)
+        model, ending = _called_once(model, example, head)
+        classes = _check_labels(ending, splits)
+        if values:  # data that BISE cannot use is refused before any long work
+            _weigh(splits[0], classes, values, settings)
 
-        gated = GatedModel(model, structure)
-        masks = Masks(structure.units, gated.feature_size, bias_sizes, settings).to(gated.device)
-        source = LocalSource(gated, masks, train, weights, *held_out)
-        for _ in search(source):
-            pass
-        mask = structure.mask(masks.chosen)
-        result = pruned = remove(model, structure, mask, example)
-        if finetune:
-            result = copy.deepcopy(pruned).requires_grad_(True)
-            tuning = FinetuneSettings() if finetune is True else finetune
-            run_finetuning(result, train, source.sample_weights, tuning)
+        with ending.as_logits(model):
+            shown.say("Tracing the model")
+            structure = find_structure(model, example, head)
+            if not values:
+                if identifier is None:
+                    identifier = train_identifier(model, splits[0], shown)
+                splits, values = _with_guessed_biases(splits, identifier)
+            (train, *held_out), sizes = splits, [len(names) for names in values]
+            weights = _weigh(train, classes, values, settings)
 
-    return Extraction(
+            gated = GatedModel(model, structure)
+            masks = Masks(structure.units, gated.feature_size, sizes, settings).to(gated.device)
+            source = LocalSource(gated, masks, train, weights, *held_out)
+            for round_ in shown.over("Searching", range(1, settings.rounds + 1)):
+                search_round(source, round_)
+            mask = structure.mask(masks.chosen)
+            remove(model, structure, mask, example)  # for its check: this copy has our hooks
+
+        result = pruned = cut(model, structure.plan(mask))
+        if tuning:
+            with ending.as_logits(result := clone(pruned)):
+                steps = shown.over("Fine-tuning", range(tuning.steps))
+                run_finetuning(result, train, weights.of(train.labels, train.biases), tuning, steps)
+
+        shown.say("Scoring")
+        limit, accuracy = None if held_out else SCORED_TRAINING_SAMPLES, []
+        for stage in (model, result):
+            with ending.as_logits(stage):
+                accuracy.append(measure_accuracy(stage, splits[-1], values, limit))
+        macs = count_macs(model, example), count_macs(clone(pruned), example)
+
+    extraction = Extraction(
         model=result,
         pruned=pruned,
         masks=structure.split(mask),
         left_whole=structure.left_whole,
         plan=structure.plan(mask),
         parameters=(count_parameters(model), count_parameters(pruned)),
-        macs=(count_macs(model, example), count_macs(pruned, example)),
+        macs=macs,
         samples_processed=source.samples_processed,
+        accuracy=(accuracy[0], accuracy[1]),
+        scored_on="validation" if held_out else "training",
     )
+    shown.say(repr(extraction))
+    return extraction
 
 
 def _settle(
@@ -126,13 +134,70 @@ def _settle(
     return settled
 
 
-def _check_labels(logits: Tensor, splits: list[Samples]) -> int:
-    if logits.dim() != 2 or logits.shape[1] < 2:
+def _own_copy(model: nn.Module, is_tuned: bool) -> nn.Module:
+    if not isinstance(model, nn.Module) or not list(model.parameters()):
+        raise BiseError(f"The model must be an nn.Module with weights, not {type(model).__name__}.")
+    if is_tuned and not any(weight.requires_grad for weight in model.parameters()):
         raise BiseError(
-            f"The model must return [batch, classes] logits for two classes or more, "
-            f"but their shape is {list(logits.shape)}."
+            "Every layer is frozen, so none can be fine-tuned. Call requires_grad_(True) on "
+            "those that may change."
         )
-    classes = logits.shape[1]
+    try:
+        return eval_copy(model)
+    except Exception as error:
+        raise BiseError(f"The model cannot be copied: {error}") from error
+
+
+def _called_once(model: nn.Module, example: Inputs, head: str | None) -> tuple[nn.Module, Ending]:
+    try:
+        model = eval_copy(model, example)
+        return model, find_ending(model, example, head)
+    except BiseError:
+        raise
+    except Exception as error:
+        raise untraceable(error) from error
+
+
+def _read(dataset: Any, keys: Keys, progress: Progress) -> Rows:
+    if isinstance(dataset, Samples):
+        return Rows(dataset.fetch, dataset.labels, dataset.biases.tolist())
+    return read_rows(dataset, keys, progress)
+
+
+def _numbered(splits: list[Rows]) -> tuple[list[Samples], list[list[Value]]]:
+    biases, values = number_biases(splits)
+    return [Samples(s.fetch, s.labels, b) for s, b in zip(splits, biases, strict=True)], values
+
+
+def _with_guessed_biases(
+    splits: list[Samples], identifier: nn.Module
+) -> tuple[list[Samples], list[list[Value]]]:
+    identifier = eval_copy(identifier)
+    with find_ending(identifier, splits[0].example(device_of(identifier))).as_logits(identifier):
+        guesses = [predicted_biases(identifier, samples) for samples in splits]
+    if torch.equal(guesses[0][:, 0], splits[0].labels):
+        raise BiseError(
+            "There are no conflicting samples: the identifier gets every label right, so its "
+            "predictions cannot stand in for a bias. Give bias values, or a weaker identifier."
+        )
+    pairs = zip(splits, guesses, strict=True)
+    return _numbered([Rows(s.fetch, s.labels, guessed.tolist()) for s, guessed in pairs])
+
+
+def _weigh(
+    train: Samples, classes: int, values: list[list[Value]], settings: SearchSettings
+) -> GroupWeights:
+    counts = count_groups(train.labels, train.biases, (classes, *map(len, values)))
+    return GroupWeights.from_counts(counts, settings.weighting)
+
+
+def _check_labels(ending: Ending, splits: list[Samples]) -> int:
+    if len(ending.shape) != 2:
+        raise BiseError(
+            "The model must return [batch, classes] logits, or one logit for two classes, "
+            f"but their shape is {list(ending.shape)}."
+        )
+    classes = ending.shape[1]
     for samples in splits:
         for index in ((samples.labels < 0) | (samples.labels >= classes)).nonzero()[:1, 0]:
             raise BiseError(
@@ -140,14 +205,3 @@ def _check_labels(logits: Tensor, splits: list[Samples]) -> int:
                 f"range: the model has {classes} classes, 0 to {classes - 1}."
             )
     return classes
-
-
-def _number_biases(splits: list[Samples]) -> tuple[list[Samples], list[int]]:
-    """Renumber each bias's values from 0, whatever codes the caller uses."""
-    if len({samples.biases.shape[1] for samples in splits}) > 1:
-        raise BiseError("The training and validation data differ in their number of biases.")
-    pooled = torch.cat([samples.biases for samples in splits])
-    values, codes = zip(*(column.unique(return_inverse=True) for column in pooled.T), strict=True)
-    parts = torch.stack(codes, dim=1).split([len(samples) for samples in splits])
-    renumbered = [samples.with_biases(part) for samples, part in zip(splits, parts, strict=True)]
-    return renumbered, [len(distinct) for distinct in values]

@@ -1,23 +1,21 @@
 """Gates on a frozen model, placed so that closing one equals removing its unit."""
 
-import copy
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.calling import Inputs, device_of, logits_of
+from bise_pruning.calling import Inputs, device_of, logits_of, tensors_in
+from bise_pruning.copies import eval_copy
 from bise_pruning.structure import Structure
+from bise_pruning.widths import widths_of
 
 
 def straight_through(open_: Tensor, logits: Tensor, tau: float) -> Tensor:
     """Exactly `open_` going forward, with the gradient of sigmoid(logits / tau) going back."""
     soft = torch.sigmoid(logits / tau)
     return open_.to(soft.dtype) + (soft - soft.detach())
-
-
-def input_width(layer: nn.Module) -> int:
-    return layer.get_parameter("weight").shape[1]
 
 
 class GatedModel:
@@ -29,40 +27,52 @@ class GatedModel:
 
     def __init__(self, model: nn.Module, structure: Structure) -> None:
         self.structure = structure
-        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        self.model = eval_copy(model).requires_grad_(False)
         self.device = device_of(model)
         self._gates = self._features = torch.empty(0)
+        self._rows = 0
 
-        always_open = structure.units
+        always_open, widths = structure.units, widths_of(self.model)
         unit_of_input: dict[str, Tensor] = {}
         for piece, units in structure.slices():
             if piece.side == "in":
-                width = input_width(self.model.get_submodule(piece.layer))
+                width, _ = widths[self.model.get_submodule(piece.layer)]
                 inputs = unit_of_input.setdefault(piece.layer, torch.full((width,), always_open))
                 inputs[piece.positions] = units
         for name, units in unit_of_input.items():
             gate = partial(self._gate, units.to(self.device))
-            self.model.get_submodule(name).register_forward_pre_hook(gate)
+            self.model.get_submodule(name).register_forward_pre_hook(gate, with_kwargs=True)
         head = self.model.get_submodule(structure.head)
-        head.register_forward_pre_hook(self._keep_features)
-        self.feature_size = input_width(head)
+        head.register_forward_pre_hook(self._keep_features, with_kwargs=True)
+        self.feature_size, _ = widths[head]
 
     def __call__(self, inputs: Inputs, gates: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and the head's gated input. `gates` is [units], or [batch, units]."""
-        gates = torch.atleast_2d(gates)
+        gates, self._rows = torch.atleast_2d(gates), len(next(tensors_in(inputs)))
         self._gates = torch.cat([gates, gates.new_ones(len(gates), 1)], dim=1)
         return logits_of(self.model, inputs), self._features
 
-    def _gate(self, units: Tensor, layer: nn.Module, args: tuple[Tensor]) -> Tensor:
-        x = args[0]
+    def _gate(self, units: Tensor, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        x = next(tensors_in([args, kwargs]))
         gates = self._gates.index_select(1, units).to(x.dtype)
-        if len(gates) not in (1, len(x)):  # the model folds windows or tokens into the batch
-            gates = gates.repeat_interleave(len(x) // len(gates), dim=0)
-        spread = (1,) * (x.dim() - 2)
-        if isinstance(layer, nn.Linear):
-            return x * gates.view(len(gates), *spread, -1)
-        return x * gates.view(len(gates), -1, *spread)
+        shape, batch = [1] * x.dim(), _batch_dim(layer, x, len(gates))
+        if len(gates) not in (1, rows := x.shape[batch]):  # windows or tokens, folded into it
+            gates = gates[torch.arange(rows, device=x.device) * len(gates) // rows]
+        shape[batch] = len(gates)
+        shape[-1 if isinstance(layer, nn.Linear) else 1] = -1
+        gated = x * gates.view(shape)
+        kwargs = {key: gated if value is x else value for key, value in kwargs.items()}
+        return tuple(gated if value is x else value for value in args), kwargs
 
-    def _keep_features(self, head: nn.Module, args: tuple[Tensor]) -> None:
-        x = args[0].movedim(-1, 1) if isinstance(head, nn.Linear) else args[0]
-        self._features = x.flatten(2).mean(2) if x.dim() > 2 else x
+    def _keep_features(self, head: nn.Module, args: Any, kwargs: Any) -> None:
+        x = next(tensors_in([args, kwargs]))
+        if isinstance(head, nn.Linear) and x.dim() > 2:
+            x = x.movedim(_batch_dim(head, x, self._rows), 0).movedim(-1, 1)
+        x = x.flatten(2).mean(2) if x.dim() > 2 else x
+        folded = len(x) > self._rows and len(x) % self._rows == 0
+        self._features = x.unflatten(0, (self._rows, -1)).mean(1) if folded else x
+
+
+def _batch_dim(layer: nn.Module, x: Tensor, rows: int) -> int:
+    """PyTorch's sequence layers put time first."""
+    return int(isinstance(layer, nn.Linear) and x.dim() > 2 and len(x) != rows == x.shape[1])

@@ -1,30 +1,35 @@
 """Stand-in bias labels: a briefly trained model has learnt the shortcut and little else."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from bise_pruning.calling import device_of, logits_of
+from bise_pruning.copies import clone
+from bise_pruning.progress import Progress
 from bise_pruning.samples import Samples
 
 
-def train_identifier(model: nn.Module, samples: Samples, batch_size: int = 32) -> nn.Module:
+def train_identifier(
+    model: nn.Module, samples: Samples, progress: Progress, batch_size: int = 32
+) -> nn.Module:
     """A copy of `model`, reset and trained for one epoch."""
-    identifier = copy.deepcopy(model).train().requires_grad_(True)
+    identifier = clone(model).requires_grad_(True)
+    identifier.train()
     for module in identifier.modules():
         if callable(reset := getattr(module, "reset_parameters", None)):
             reset()
     device = device_of(identifier)
     optimizer = torch.optim.Adam(identifier.parameters(), lr=1e-3)
-    for indices in torch.randperm(len(samples)).split(batch_size):
+    batches = torch.randperm(len(samples)).split(batch_size)
+    for indices in progress.over("Learning the shortcut", batches):
         if len(indices) > 1:  # BatchNorm cannot train on one sample
             logits = logits_of(identifier, samples.inputs(indices, device))
             functional.cross_entropy(logits, samples.labels[indices].to(device)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    return identifier.eval()
+    identifier.eval()
+    return identifier
 
 
 @torch.no_grad()

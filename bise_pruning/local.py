@@ -7,7 +7,7 @@ from torch.nn import functional
 from bise_pruning.gates import GatedModel, straight_through
 from bise_pruning.masks import Masks
 from bise_pruning.objective import mutual_information, weighted_cross_entropy
-from bise_pruning.samples import Samples, draw
+from bise_pruning.samples import Samples, draw, in_batches
 from bise_pruning.weights import GroupWeights
 
 # With the sampled schedule, the probes first train on this many draws, in small batches.
@@ -60,7 +60,7 @@ class LocalSource:
 
     def epoch(self, round_: int) -> float:
         """One weighted pass over the data; returns its mean loss."""
-        batches = torch.randperm(len(self.samples)).split(self.settings.batch_size)
+        batches = in_batches(torch.randperm(len(self.samples)), self.settings.batch_size)
         total = 0.0
         for indices in batches:
             total += self.backward(indices, self.sample_weights[indices], self.settings.tau(round_))

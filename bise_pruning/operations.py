@@ -14,6 +14,7 @@ _NAMES: dict[Kind, str] = {
         square maximum minimum where clamp clip clamp_min relu relu6 leaky_relu elu selu celu gelu
         silu mish sigmoid tanh hardtanh hardswish hardsigmoid softplus softsign erf sin cos
         dropout dropout1d dropout2d dropout3d alpha_dropout clone contiguous to float double
+        type_as detach empty_like zeros_like ones_like rand_like randn_like bernoulli
     """,
     "spatial": """
         max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d
@@ -26,6 +27,8 @@ _NAMES: dict[Kind, str] = {
         expand_as cat concat concatenate
     """,
 }
+# These take only a type and a device from their tensor.
+BLIND = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 

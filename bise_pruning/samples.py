@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
 
 from bise_pruning.calling import Inputs, map_inputs
-from bise_pruning.errors import BiseError
+from bise_pruning.rows import read_rows
 
 MAX_BATCH_VALUES = 1 << 23
 
@@ -34,9 +33,9 @@ class Samples:
     def batches(self, device: torch.device, size: int = 256) -> Iterator[Inputs]:
         """In order. Large inputs come in smaller batches than `size`, to bound the memory."""
         if len(self) and isinstance(first := self.fetch(torch.zeros(1, dtype=torch.long)), Tensor):
-            size = min(size, max(1, MAX_BATCH_VALUES // first.numel()))
-        for start in range(0, len(self), size):
-            yield self.inputs(torch.arange(start, min(start + size, len(self))), device)
+            size = min(size, max(2, MAX_BATCH_VALUES // first.numel()))
+        for indices in in_batches(torch.arange(len(self)), size):
+            yield self.inputs(indices, device)
 
     def subset(self, rows: Tensor) -> "Samples":
         return Samples(lambda at: self.fetch(rows[at]), self.labels[rows], self.biases[rows])
@@ -46,37 +45,19 @@ class Samples:
 
     @classmethod
     def from_dataset(cls, dataset: Any) -> "Samples":
-        """Wrap a data set of (x, label), (x, label, bias) or (x, label, bias, bias, ...)."""
+        """Wrap a data set of (x, label, bias, ...) whose bias values are whole numbers."""
         if isinstance(dataset, Samples):
             return dataset
-        if isinstance(dataset, torch.utils.data.DataLoader):
-            raise BiseError("Pass the data set itself (loader.dataset), not its DataLoader.")
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            dataset = list(dataset)
-        if len(dataset) == 0:
-            raise BiseError("The data set is empty.")
-        rows = [_targets(dataset[index], index) for index in range(len(dataset))]
-        if len({len(row) for row in rows}) > 1:
-            raise BiseError("The samples differ in their number of bias values.")
-        table = torch.tensor(rows)
-
-        def fetch(indices: Tensor) -> Any:
-            return default_collate([dataset[index][0] for index in indices.tolist()])
-
-        return cls(fetch, table[:, 0], table[:, 1:])
+        rows = read_rows(dataset)
+        return cls(rows.fetch, rows.labels, torch.tensor(rows.biases, dtype=torch.long))
 
 
-def _targets(item: Any, index: int) -> list[int]:
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        raise BiseError(f"Sample {index} is not a tuple of (x, label, bias).")
-    try:
-        label, *biases = (torch.as_tensor(part).flatten().tolist() for part in item[1:])
-        values = label + [value for bias in biases for value in bias]
-        if len(label) == 1 and all(value == int(value) for value in values):
-            return [int(value) for value in values]
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        pass
-    raise BiseError(f"Sample {index}: the label and bias must be whole numbers, not {item[1:]}.")
+def in_batches(indices: Tensor, size: int) -> list[Tensor]:
+    """A last sample joins the batch before it, since .squeeze() spoils a batch of one."""
+    batches = list(indices.split(size)) if len(indices) else []
+    if len(batches) > 1 and len(batches[-1]) == 1 < size:
+        batches[-2:] = [torch.cat(batches[-2:])]
+    return batches
 
 
 def draw(weights: Tensor, count: int) -> Tensor:

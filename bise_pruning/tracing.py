@@ -1,42 +1,35 @@
-"""Follow every channel through one forward pass, to learn which must be removed together.
+"""Follow every channel through a forward pass, to learn which must be removed together.
 
 Each output channel of a linear or convolutional layer gets an id. Ids that meet in a sum or a
 product are merged. An id that reaches an operation we do not know is pinned, and never removed.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import scipy
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
 from bise_pruning import operations
-from bise_pruning.calling import CONVOLUTIONS, MIXING_LAYERS, Inputs, logits_of
+from bise_pruning.calling import MIXING_LAYERS, Inputs, call, fresh, logits_of, tensors_in
+from bise_pruning.obstacles import LAYERS, find_obstacles, leading_to
 from bise_pruning.operations import Channels
 from bise_pruning.structure import ChannelGroup, Side, Slice
 
 _FIXED = 0  # the id of channels that no layer made, such as the model's inputs
-_LAYERS = (*MIXING_LAYERS, _NormBase, nn.PReLU)
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
 
 
 class Trace(TorchFunctionMode):
-    """The record of `model(example)`. It leaves hooks on `model`: pass a copy."""
+    """The record of `model(example)` in both modes. It changes `model`: pass a copy."""
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
-        self.called: list[str] = []  # linear and convolutional layers, in order
+        self.obstacles = find_obstacles(model)
+        self._nodes: list[tuple[str, Any]] = []  # each linear or convolutional call, in autograd
         self._names = {module: name for name, module in model.named_modules()}
         self._merged = scipy.cluster.hierarchy.DisjointSet([_FIXED])
         self._pins = {_FIXED: "is tied to channels that cannot be removed"}
@@ -44,22 +37,35 @@ class Trace(TorchFunctionMode):
         self._producers: set[str] = set()
         # Holding each tensor keeps Python from reusing its id().
         self._channels: dict[int, tuple[Tensor, Channels]] = {}
-        self._inside_layer = False
+        self._depth = 0  # of the layers that are running
         for layer in self._names:
-            if isinstance(layer, _LAYERS):
+            if isinstance(layer, LAYERS):
                 layer.register_forward_pre_hook(self._enter_layer)
-                layer.register_forward_hook(self._leave_layer)
+                layer.register_forward_hook(self._leave_layer, with_kwargs=True)
         with self:
-            self.logits = logits_of(model, example)
+            self.logits = logits_of(model, fresh(example))
         self._pin([self.logits], "is tied to the logits")
+        # In order: the layers that eval mode calls, and those that the logits have a gradient for.
+        self.called = [name for name, _ in self._nodes]
+        self.nodes = leading_to(self.logits)
+        self.deciding = [name for name, node in self._nodes if node in self.nodes]
         self._channels.clear()
+
+        # A branch that only training takes must lose the same channels.
+        model.train()
+        self.trains = False  # it may want more than inputs for that
+        with suppress(Exception), self, torch.no_grad():
+            call(model, fresh(example))
+            self.trains = True
+        self._channels.clear()
+        self._nodes.clear()
 
     def feeds_another_layer(self, name: str) -> bool:
         made = set(self._units(self._sides.get((name, "out"), torch.empty(0))))
         consumed = (ids for (_, side), ids in self._sides.items() if side == "in")
         return any(made.intersection(self._units(ids)) for ids in consumed)
 
-    def groups(self, head: str) -> tuple[list[ChannelGroup], dict[str, str]]:
+    def groups(self, head: str | None) -> tuple[list[ChannelGroup], dict[str, str]]:
         """The removable groups, and why each other layer keeps all its outputs."""
         pins = {self._merged[id_]: why for id_, why in reversed(self._pins.items())}
         places: dict[int, list[tuple[str, Side, int]]] = defaultdict(list)
@@ -67,16 +73,22 @@ class Trace(TorchFunctionMode):
             for position, unit in enumerate(self._units(ids)):
                 places[unit].append((layer, side, position))
 
-        left_whole: dict[str, str] = {}
+        left_whole = {name: f"it is a {what}" for name, what in self.obstacles.items()}
+        for layer, name in self._names.items():
+            if isinstance(layer, MIXING_LAYERS) and (name, "out") not in self._sides:
+                left_whole.setdefault(name, "the forward pass does not call it")
+        left_whole.pop(head or "", None)
+        deciding = set(self.deciding)
         by_producers: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for unit, found in places.items():
             producers = [n for n, side, _ in found if side == "out" and n in self._producers]
             if head in producers:
                 continue
-            if unit in pins or all(side == "out" for _, side, _ in found):
+            if unit in pins or not any(side == "in" and n in deciding for n, side, _ in found):
+                why = pins.get(unit, "feeds no layer whose gradient reaches the logits")
                 for name in producers:
                     own = self._pins.get(int(self._sides[name, "out"][0]))
-                    left_whole[name] = f"its output {own or pins.get(unit, 'feeds no layer')}"
+                    left_whole[name] = f"its output {own or why}"
             else:
                 by_producers[tuple(dict.fromkeys(producers))].append(unit)
 
@@ -97,11 +109,11 @@ class Trace(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        if self._inside_layer:
-            return output
-        inputs = list(_tensors([args, kwargs]))
         name = getattr(func, "__name__", "unknown").strip("_")
-        result = next(_tensors(output), None)
+        if self._depth or name in operations.BLIND:
+            return output
+        inputs = list(tensors_in([args, kwargs]))[: 1 if name == "type_as" else None]
+        result = next(tensors_in(output), None)
         traced = [x for x in inputs if id(x) in self._channels]
         if not traced or (result is None and name not in ("setitem", "numpy", "tolist")):
             return output
@@ -127,17 +139,22 @@ class Trace(TorchFunctionMode):
         return output
 
     def _enter_layer(self, layer: nn.Module, args: Any) -> None:
-        self._inside_layer = True
+        self._depth += 1
 
-    def _leave_layer(self, layer: nn.Module, args: Any, output: Tensor) -> None:
-        name, x = self._names[layer], args[0]
+    def _leave_layer(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._depth == 1:
+            self._follow(layer, next(tensors_in([args, kwargs])), next(tensors_in(output)))
+        self._depth -= 1
+
+    def _follow(self, layer: nn.Module, x: Tensor, output: Tensor) -> None:
+        name = self._names[layer]
         dim = -1 if isinstance(layer, nn.Linear) else 1 - x.dim()
         after = self._channels[id(x)][1] if id(x) in self._channels else None
         if isinstance(layer, MIXING_LAYERS):
-            self.called.append(name)
+            self._nodes.append((name, output.grad_fn))
         if isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
             pass
-        elif obstacle := _obstacle(layer):
+        elif obstacle := self.obstacles.get(name):
             self._pin([x], f"enters the {obstacle} '{name}'")
             after = None
         else:
@@ -153,7 +170,6 @@ class Trace(TorchFunctionMode):
             self._record(name, "out", ids)
         if after:
             self._channels[id(output)] = output, after
-        self._inside_layer = False
 
     def _record(self, layer: str, side: Side, ids: Tensor) -> None:
         # A layer that is called twice must lose the same positions in both calls.
@@ -194,13 +210,3 @@ class Trace(TorchFunctionMode):
         if id(x) in self._channels:
             return operations.spread(self._channels[id(x)][1], x)
         return torch.full(x.shape, _FIXED)
-
-
-def _obstacle(layer: nn.Module) -> str | None:
-    """What keeps this layer from being sliced, if anything."""
-    if isinstance(layer, MIXING_LAYERS) and "weight" not in dict(layer.named_parameters()):
-        return "reparametrised layer"
-    if isinstance(layer, CONVOLUTIONS) and layer.groups > 1:
-        depthwise = layer.groups == layer.in_channels == layer.out_channels
-        return None if depthwise else "grouped convolution"
-    return None

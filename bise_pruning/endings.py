@@ -1,0 +1,99 @@
+"""How a classifier ends: which of its outputs scores the classes, and which layer made it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bise_pruning.calling import Inputs, by_class, call, candidates, fresh, tensors_in
+from bise_pruning.copies import eval_copy
+
+_Calls = dict[str, list[tuple[Tensor, Tensor]]]  # each linear layer's inputs and outputs
+
+
+@dataclass(frozen=True)
+class Ending:
+    position: int  # among the tensors that the model returns
+    layer: str | None  # the nn.Linear that yields the logits, if one does
+    probabilities: bool  # a softmax or a sigmoid comes last
+    shape: torch.Size  # of the logits by class
+
+    def logits(self, output: Any) -> Tensor:
+        scores = candidates(output)[self.position]
+        return by_class(scores.clamp(min=1e-30).log() if self.probabilities else scores)
+
+    @contextmanager
+    def as_logits(self, model: nn.Module) -> Iterator[None]:
+        """Meanwhile `model` returns its logits, as does every copy that is made of it."""
+        with ExitStack() as hooks:
+            if self.position or self.probabilities:
+                reader = _Reader(self)
+                if self.layer is not None:
+                    layer = model.get_submodule(self.layer)
+                    hooks.enter_context(layer.register_forward_hook(reader.keep))
+                hooks.enter_context(model.register_forward_hook(reader.answer))
+            yield
+
+
+class _Reader:
+    """Prefers the layer's own output, since probabilities that round to 1 have no gradient."""
+
+    def __init__(self, ending: Ending) -> None:
+        self.ending, self.kept = ending, list[Tensor]()
+
+    def keep(self, layer: nn.Module, args: Any, output: Tensor) -> None:
+        self.kept[:] = [output.clone()]
+
+    def answer(self, model: nn.Module, args: Any, output: Any) -> Tensor:
+        return self.kept.pop() if self.kept else self.ending.logits(output)
+
+
+@torch.no_grad()
+def find_ending(
+    model: nn.Module, example: Inputs, head: str | None = None, classes: int | None = None
+) -> Ending:
+    """Of several outputs the first counts, unless `head`, `classes` or its use rules it out."""
+    model, calls = eval_copy(model), _Calls()
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(partial(_note, calls, name), with_kwargs=True)
+    with torch.random.fork_rng([]):
+        outputs = candidates(call(model, fresh(example)))
+    endings = [_ending(position, output, calls) for position, output in enumerate(outputs)]
+    features = [calls[ending.layer][0][0] for ending in endings if ending.layer is not None]
+
+    def doubts(ending: Ending) -> tuple[bool, ...]:
+        return (
+            head is not None and f".{head}." not in f".{ending.layer}.",
+            len(ending.shape) != 2 or classes not in (None, ending.shape[1]),
+            any(torch.equal(outputs[ending.position], x) for x in features),
+        )
+
+    return min(endings, key=doubts)
+
+
+def _note(calls: _Calls, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    x, y = next(tensors_in([args, kwargs])), next(tensors_in(output))
+    calls.setdefault(name, []).append((x, y.clone()))
+
+
+def _ending(position: int, output: Tensor, calls: _Calls) -> Ending:
+    shape = by_class(output).shape
+    if not output.is_floating_point() or len(shape) != 2:
+        return Ending(position, None, False, shape)
+    for name, ((_, logits), *again) in reversed(calls.items()):
+        if again or logits.shape != (len(output), output[0].numel()):
+            continue
+        scores = output.reshape(logits.shape).float()
+        forms = [(logits, False), (logits.sigmoid(), True)]
+        if logits.shape[1] > 1:
+            forms += [(logits.log_softmax(1), False), (logits.softmax(1), True)]
+        for form, probabilities in forms:
+            if torch.allclose(scores, form.float(), atol=1e-7):
+                return Ending(position, name, probabilities, shape)
+    adds_up = output.shape == shape and bool((output.sum(1) - 1).abs().max() < 1e-5)
+    return Ending(position, None, adds_up and bool(output.min() >= 0), shape)

@@ -1,0 +1,52 @@
+"""What `extract` returns."""
+
+from dataclasses import dataclass
+from os import PathLike
+
+from torch import Tensor, nn
+
+from bise_pruning import storage
+from bise_pruning.accuracy import Accuracy
+from bise_pruning.structure import Plan
+
+
+@dataclass(frozen=True)
+class Extraction:
+    model: nn.Module  # the result: fine-tuned if that was asked for, else `pruned`
+    pruned: nn.Module  # every weight in it is one of the original's
+    masks: dict[str, Tensor]  # group -> which units stay
+    left_whole: dict[str, str]  # layer -> why it could not be pruned
+    plan: Plan
+    parameters: tuple[int, int]  # before, after
+    macs: tuple[int, int]
+    samples_processed: int  # by the search
+    accuracy: tuple[Accuracy, Accuracy]  # of the original, and of `model`
+    scored_on: str  # "validation" or "training"
+
+    @property
+    def sparsity(self) -> float:
+        return 1 - self.parameters[1] / self.parameters[0]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write `model` for `bise_pruning.load`."""
+        storage.save(self.model, self.plan, path)
+
+    def table(self) -> str:
+        """Accuracy in each group, before and after."""
+        before, after = self.accuracy
+        rows = [("label, bias", f"{self.scored_on} samples", "before", "after")]
+        for group, size in before.sizes.items():
+            scores = f"{before.groups[group]:.1%}", f"{after.groups[group]:.1%}"
+            rows.append((", ".join(map(str, group)), f"{size:,}", *scores))
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(f"{a:<{width}}{b:>20}{c:>8}{d:>8}" for a, b, c, d in rows)
+
+    def __repr__(self) -> str:
+        before, after = self.accuracy
+        return (
+            f"Extraction({self.sparsity:.0%} fewer parameters, "
+            f"{1 - self.macs[1] / max(1, self.macs[0]):.0%} fewer MACs, "
+            f"{len(self.left_whole)} layers left whole; on {self.scored_on} data, "
+            f"balanced accuracy {before.balanced:.1%} -> {after.balanced:.1%}, "
+            f"worst group {before.worst:.1%} -> {after.worst:.1%})"
+        )
