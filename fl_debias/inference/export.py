@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bise_pruning.calling import failure
+from bise_pruning.surgery import TOLERANCE, difference
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.imports import import_extra
@@ -18,7 +20,6 @@ from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
 
 FORMATS = {"onnx": ".onnx", "torch": ".pt2"}
-TOLERANCE = 1e-4
 
 
 def export(
@@ -50,8 +51,16 @@ def export(
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         draft = Path(scratch, f"model{FORMATS[format_]}")
         write = _write_onnx if format_ == "onnx" else _write_program
-        actual, expected = write(model, example, free, draft, probe), model(probe).detach()
-        error = float((actual.detach() - expected).abs().max() / expected.abs().max().clamp(min=1))
+        with torch.no_grad():
+            expected = model(probe)
+        try:
+            actual = write(model, example, free, draft, probe).detach()
+        except UserError:
+            raise
+        except Exception as cause:
+            why = failure(cause).partition("\n")[0]
+            raise UserError(f"PyTorch cannot export this model: {why}") from cause
+        error = difference(actual, expected)
         if not error <= TOLERANCE:
             raise RunError(f"The exported model differs from the original by {error:.1e}.")
         storage.write_bytes(out, draft.read_bytes())

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 from pydantic import Field, field_validator
-from torch import Tensor
+from torch import Tensor, nn
 
+from bise_pruning.calling import failure
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
@@ -24,8 +25,8 @@ BERT = "google-bert/bert-base-uncased"
 
 class ModelSettings(Settings):
     name: str = "compact"
-    """`compact`, `cnn`, `bise-convnet`, `mlp`, `resnet18`, `mobilenet-v2`, `transformer`, or your
-    own `module:attribute`."""
+    """`compact`, `cnn`, `bise-convnet`, `mlp`, `resnet18`, `mobilenet-v2`, `transformer`, your own
+    `module:attribute`, or `memory` for the module given to `fl_debias.run`."""
     width: float = Field(default=1.0, gt=0, le=64)
     """Scales every layer of `compact` and `mlp`."""
     depth: int = Field(default=3, ge=1, le=64)
@@ -37,7 +38,9 @@ class ModelSettings(Settings):
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        return name if ":" in name else one_of(name, [*IMAGE_MODELS, "mlp", "transformer"])
+        return (
+            name if ":" in name else one_of(name, [*IMAGE_MODELS, "mlp", "transformer", "memory"])
+        )
 
     @field_validator("pretrained")
     @classmethod
@@ -50,6 +53,10 @@ class ModelSettings(Settings):
         return str(path.resolve()) if path.exists() else source
 
     @property
+    def is_users(self) -> bool:
+        return ":" in self.name or self.name == "memory"
+
+    @property
     def checkpoint(self) -> str:
         """The transformer to load."""
         return BERT if self.pretrained in (None, "imagenet") else str(self.pretrained)
@@ -60,9 +67,12 @@ def example_inputs(schema: Schema, rows: int = 4) -> Tensor:
     generator, shape = torch.Generator().manual_seed(0), (rows, *schema.encoding["shape"])
     if "tokenizer" in schema.encoding:
         return torch.randint(5, 20, shape, generator=generator)
-    if schema.encoding.get("integers"):  # a Dataset's tokens, of which there may be only two
-        return torch.randint(2, shape, generator=generator)
-    return torch.randn(shape, generator=generator)
+    if not schema.encoding.get("integers"):
+        return torch.randn(shape, generator=generator)
+    # Every embedding has a 0 and a 1, and no row should be all padding.
+    bits = torch.randint(2, shape, generator=generator)
+    bits.view(rows, -1)[:, 0] = 1
+    return bits
 
 
 def build_model(
@@ -74,12 +84,12 @@ def build_model(
         raise UserError(
             f"model.name={name} needs images, but the data is {schema.encoding['kind']}."
         )
-    if ":" not in name and (name == "transformer") != ("tokenizer" in schema.encoding):
+    if settings.is_users:
+        return _users_model(name, schema, seed, with_weights)
+    if (name == "transformer") != ("tokenizer" in schema.encoding):
         raise UserError("model.name=transformer and tokenised text go only with each other.")
     with seeds.seeded(seed, "model"):
-        if ":" in name:
-            model = _users_model(name, schema)
-        elif name in ARCHITECTURES:
+        if name in ARCHITECTURES:
             model = vision_model(name, classes, settings.pretrained if with_weights else None)
         elif name == "transformer":
             model = transformer(settings.checkpoint, classes, with_weights)
@@ -92,17 +102,37 @@ def build_model(
     return model.eval()
 
 
-def _users_model(reference: str, schema: Schema) -> SplitModel:
-    factory, classes = import_attribute(reference), len(schema.labels)
-    try:
-        model = split(factory(tuple(schema.encoding["shape"]), classes), example_inputs(schema))
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(
-            f"model.name={reference} must take (input_shape, classes) and return a model for "
-            f"inputs of shape {schema.encoding['shape']}. It raised {error!r}"
-        ) from error
-    if model.head.out_features != classes:
-        raise UserError(f"{reference} has {model.head.out_features} outputs for {classes} classes.")
+def _users_model(name: str, schema: Schema, seed: int, with_weights: bool) -> SplitModel:
+    # What a state_dict leaves out, such as a buffer that is not persistent, must be the same
+    # wherever the model is built. So only the weights depend on the seed.
+    model = _adopted(name, schema, 0)
+    if seed != 0 and with_weights:
+        try:
+            model.load_state_dict(_adopted(name, schema, seed).state_dict())
+        except RuntimeError as error:
+            raise UserError(f"model.name={name} builds other layers each time: {error}") from error
     return model
+
+
+def _adopted(name: str, schema: Schema, seed: int) -> SplitModel:
+    classes = len(schema.labels)
+    with seeds.seeded(seed, "model"):
+        model = split(_users_module(name, schema), example_inputs(schema), classes)
+    if model.head.out_features != classes:
+        raise UserError(f"The model has {model.head.out_features} outputs for {classes} classes.")
+    return model
+
+
+def _users_module(name: str, schema: Schema) -> nn.Module:
+    made = import_attribute(name)
+    if name != "memory" and not isinstance(made, nn.Module):
+        try:
+            made = made(tuple(schema.encoding["shape"]), len(schema.labels))
+        except Exception as error:
+            raise UserError(
+                f"model.name={name} must take (input_shape, classes) and return a model for "
+                f"inputs of shape {schema.encoding['shape']}. It raised {failure(error)}."
+            ) from error
+    if not isinstance(made, nn.Module):
+        raise UserError(f"The model must be an nn.Module, not {type(made).__name__}.")
+    return made

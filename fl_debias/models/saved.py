@@ -38,5 +38,6 @@ class SavedModel:
 
     def build(self) -> SplitModel:
         model = cut(build_model(self.settings, self.schema, 0, with_weights=False), self.plan)
-        model.load_state_dict(self.weights)
+        # The first release kept torch.compile's wrapper, and its name in the keys.
+        model.load_state_dict({k.replace("._orig_mod.", "."): v for k, v in self.weights.items()})
         return model
