@@ -2,14 +2,18 @@
 
 python benchmarks/pretrained.py resnet CIFAR10_FOLDER
 python benchmarks/pretrained.py bert SENTENCES.tsv   # on each line: a text, a tab, and 0 or 1
+
+The ResNet is pruned twice: as the loss alone decides, and to half its arithmetic.
 """
 
 import argparse
 import statistics
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -17,6 +21,7 @@ from bise_pruning import FinetuneSettings, extract
 from bise_pruning.calling import logits_of
 from bise_pruning.cost import count_macs, count_parameters, measure_latency
 from bise_pruning.samples import Samples
+from fl_debias.base.tensors import snapshot
 from fl_debias.data.agreement import agree
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.sources import single_shard
@@ -25,9 +30,10 @@ from fl_debias.scores.counts import count_hits, group_accuracies
 
 CPU = torch.device("cpu")
 RHO = 0.95
+FAST = {"steps": 200, "mac_sparsity": 0.5, "multiple": 16}
 
 
-def resnet(path: Path, seed: int) -> None:
+def resnet(path: Path, seed: int, cache: Path | None) -> None:
     data = DataSettings(
         name="corrupted-cifar10", path=path, rho=RHO, share=0.2, validation=0, pixels="cifar"
     )
@@ -36,12 +42,13 @@ def resnet(path: Path, seed: int) -> None:
     splits = shard.encode(schema)
     settings = ModelSettings(name="resnet18", pretrained="timm/resnet18.a1_in1k")
     model = build_model(settings, schema, seed).placed(CPU)
-    train(model, splits.train, lr=1e-3, batch_size=128, epochs=3)
+    train(model, splits.train, cache, lr=1e-3, batch_size=128, epochs=3)
     tuning = FinetuneSettings(steps=60, batch_size=64, optimizer="adam", lr=1e-4)
-    compare(model, splits.train, splits.test, tuning, steps=100, batch_size=128, seed=seed)
+    for search in ({"steps": 100}, FAST):
+        compare(model, splits.train, splits.test, tuning, **search, batch_size=128, seed=seed)
 
 
-def bert(path: Path, seed: int) -> None:
+def bert(path: Path, seed: int, cache: Path | None) -> None:
     """The shortcut is a first word that follows the label."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -66,12 +73,17 @@ def bert(path: Path, seed: int) -> None:
     samples = Samples(fetch, labels, biases[:, None])
     training, test = (samples.subset(part.nonzero().flatten()) for part in (~is_test, is_test))
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
-    train(model, training, lr=1e-4, batch_size=32, epochs=2)
+    train(model, training, cache, lr=1e-4, batch_size=32, epochs=2)
     tuning = FinetuneSettings(steps=30, batch_size=32, optimizer="adam", lr=1e-4)
     compare(model, training, test, tuning, steps=50, batch_size=32, seed=seed)
 
 
-def train(model: nn.Module, samples: Samples, lr: float, batch_size: int, epochs: int) -> None:
+def train(
+    model: nn.Module, samples: Samples, cache: Path | None, lr: float, batch_size: int, epochs: int
+) -> None:
+    if cache and cache.exists():
+        model.eval().load_state_dict(load_file(cache))
+        return
     optimizer = torch.optim.Adam(model.train().parameters(), lr, fused=True)
     for _ in range(epochs):
         for indices in torch.randperm(len(samples)).split(batch_size):
@@ -80,6 +92,8 @@ def train(model: nn.Module, samples: Samples, lr: float, batch_size: int, epochs
             optimizer.step()
             optimizer.zero_grad()
     model.eval()
+    if cache:
+        save_file(snapshot(model), cache)
 
 
 def compare(
@@ -87,13 +101,10 @@ def compare(
     training: Samples,
     test: Samples,
     tuning: FinetuneSettings,
-    steps: int,
-    batch_size: int,
-    seed: int,
+    **search: Any,
 ) -> None:
-    result = extract(
-        model, training, finetune=tuning, steps=steps, batch_size=batch_size, seed=seed
-    )
+    print(search)
+    result = extract(model, training, finetune=tuning, **search)
     stages = {"original": model, "pruned": result.pruned, "fine-tuned": result.model}
     example = test.example(CPU, 32)
     # In turns, so that a change in the machine's load falls on all alike.
@@ -115,13 +126,14 @@ def balanced_accuracy(model: nn.Module, test: Samples) -> float | None:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path, int], None]] = {"resnet": resnet, "bert": bert}
+    benchmarks: dict[str, Callable[..., None]] = {"resnet": resnet, "bert": bert}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("model", choices=benchmarks)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cache", type=Path, help="a file that keeps this seed's trained original")
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)
-    benchmarks[arguments.model](arguments.data, arguments.seed)
+    benchmarks[arguments.model](arguments.data, arguments.seed, arguments.cache)

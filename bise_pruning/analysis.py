@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bise_pruning.attention import head_groups
 from bise_pruning.calling import MIXING_LAYERS, Inputs, call, failure, fresh, logits_of, map_inputs
 from bise_pruning.copies import eval_copy
+from bise_pruning.cost import count_parameters
 from bise_pruning.errors import BiseError
 from bise_pruning.gates import GatedModel
 from bise_pruning.structure import ChannelGroup, Structure
@@ -73,7 +74,7 @@ def _find_structure(model: nn.Module, example: Inputs, head: str | None) -> Stru
         raise BiseError(f"No part of this model can be removed ({reasons or 'no hidden layer'}).")
     order = {name: place for place, name in enumerate(dict.fromkeys(trace.called))}
     exact.sort(key=lambda group: order.get(group.slices[0].layer, len(order)))
-    return Structure(head, exact, left_whole)
+    return Structure(head, exact, left_whole, trace.sizes, count_parameters(model))
 
 
 def untraceable(error: Exception) -> BiseError:

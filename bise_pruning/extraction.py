@@ -8,6 +8,7 @@ from torch import nn
 
 from bise_pruning.accuracy import measure_accuracy
 from bise_pruning.analysis import find_structure, untraceable
+from bise_pruning.budget import Budget
 from bise_pruning.calling import Inputs, device_of
 from bise_pruning.copies import clone, eval_copy
 from bise_pruning.cost import count_macs, count_parameters
@@ -71,16 +72,18 @@ def extract(
         with ending.as_logits(model):
             shown.say("Tracing the model")
             structure = find_structure(model, example, head)
+            Budget(structure, settings).require_reachable()
             if not values:
                 if identifier is None:
                     identifier = train_identifier(model, splits[0], shown)
                 splits, values = _with_guessed_biases(splits, identifier)
-            (train, *held_out), sizes = splits, [len(names) for names in values]
+            train, held_out = splits[0], None if validation is None else splits[1]
+            sizes = [len(names) for names in values]
             weights = _weigh(train, classes, values, settings)
 
             gated = GatedModel(model, structure)
             masks = Masks(structure.units, gated.feature_size, sizes, settings).to(gated.device)
-            source = LocalSource(gated, masks, train, weights, *held_out)
+            source = LocalSource(gated, masks, train, weights, held_out)
             for round_ in shown.over("Searching", range(1, settings.rounds + 1)):
                 search_round(source, round_)
             mask = structure.mask(masks.chosen)

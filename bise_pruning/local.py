@@ -22,7 +22,13 @@ class LocalSource:
         samples: Samples,
         weights: GroupWeights,
         validation: Samples | None = None,
+        total_rows: int | None = None,
     ) -> None:
+        """`total_rows` counts all holders' samples, so that each keeps its share of `max_rows`."""
+        limit, total = masks.settings.max_rows, total_rows or len(samples)
+        if limit is not None and limit < total:
+            order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
+            samples = samples.subset(order[: max(1, len(samples) * limit // total)])
         self.gated, self.masks, self.samples, self.weights = gated, masks, samples, weights
         self.settings, self.structure = masks.settings, gated.structure
         self.sample_weights = weights.of(samples.labels, samples.biases)

@@ -48,6 +48,11 @@ class Masks(nn.Module):
         self.register_buffer("momentum", torch.zeros(units))
         self.register_buffer("variance", torch.zeros(units))
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+        self.probe_sizes = [parameter.numel() for parameter in self.probes.parameters()]
+        self.probe_momentum: Tensor
+        self.register_buffer(
+            "probe_momentum", torch.zeros(sum(self.probe_sizes)), settings.probe_momentum > 0
+        )
         self.best: tuple[float, Tensor] | None = None  # a validation score, and its logits
 
     @property
@@ -77,7 +82,10 @@ class Masks(nn.Module):
 
     @torch.no_grad()
     def step_probes(self) -> None:
-        for parameter in self.probes.parameters():
+        settings, momenta = self.settings, self.probe_momentum.split(self.probe_sizes)
+        for parameter, momentum in zip(self.probes.parameters(), momenta, strict=True):
             if parameter.grad is not None:
-                parameter.sub_(self.settings.probe_lr * parameter.grad)
+                gradient = parameter.grad + settings.probe_weight_decay * parameter
+                velocity = momentum.view_as(parameter).mul_(settings.probe_momentum).add_(gradient)
+                parameter.sub_(settings.probe_lr * velocity)
                 parameter.grad = None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
+from bise_pruning.budget import Budget
 from bise_pruning.masks import Masks
 from bise_pruning.structure import Structure
 
@@ -29,6 +30,9 @@ class Source(Protocol):
 def search_round(source: Source, round_: int) -> dict[str, float]:
     """Advance the source's masks by one round, and return its metrics."""
     masks, settings = source.masks, source.masks.settings
+    budget = Budget(source.structure, settings)
+    if round_ == 1:
+        budget.require_reachable()
     if settings.trains_probes(round_):
         source.train_probes(round_)
     if settings.schedule == "epochs":
@@ -36,11 +40,16 @@ def search_round(source: Source, round_: int) -> dict[str, float]:
     else:
         loss = source.gradient(round_)
         masks.step(settings.steps)
+    budget.steer(masks, round_)
     kept = float(source.structure.mask(masks.logits.detach()).float().mean())
     metrics = {"loss": loss, "tau": settings.tau(round_), "kept": kept}
     if settings.validates(round_):
+        # Only masks that are within the budget compete.
+        searched = masks.logits.data
+        masks.logits.data = budget.settled(searched)
         metrics["validation_accuracy"] = score = source.validate(round_)
         masks.keep_if_best(score)
+        masks.logits.data = searched
     return metrics
 
 

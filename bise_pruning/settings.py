@@ -44,8 +44,20 @@ class SearchSettings(Settings):
     """By default 0.01 for SGD, and for Adam 20 divided by the number of steps."""
     probe_lr: float = Field(default=0.1, gt=0)
     """SGD rate of the bias probes."""
+    probe_momentum: float = Field(default=0.0, ge=0, lt=1)
+    """Their momentum."""
+    probe_weight_decay: float = Field(default=0.0, ge=0)
+    """Their weight decay."""
     probe_epochs: int = Field(default=10, ge=0)
     """Passes that train the probes first; with `epochs`, again after each change of tau."""
+    max_rows: int | None = Field(default=None, ge=2)
+    """Search on a fixed random part of the training data, of at most this many rows in all."""
+    sparsity: float | None = Field(default=None, gt=0, lt=1)
+    """The share of the parameters to remove. By default, only what lowers the loss goes."""
+    mac_sparsity: float | None = Field(default=None, gt=0, lt=1)
+    """The share of the arithmetic (multiply-accumulates) to remove, for a faster model."""
+    multiple: int = Field(default=1, ge=1)
+    """Round each pruned layer's width to a multiple of this. CPU kernels like 16."""
     select: Literal["last", "best"] = "last"
     """Keep the last masks, or those that score best on validation data."""
 
@@ -60,7 +72,10 @@ class SearchSettings(Settings):
             "initial_logit": 0.0,
             "halvings": 10,
             "optimizer": "sgd",
+            "probe_momentum": 0.9,
+            "probe_weight_decay": 1e-4,
             "probe_epochs": 50,
+            "max_rows": 50_000,
         }
         return cls.model_validate(recipe | changes)
 

@@ -1,7 +1,7 @@
 """What can be removed from a model: groups of units, and the layer slices tied to each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -33,12 +33,26 @@ class ChannelGroup:
 
 
 @dataclass(frozen=True)
+class LayerSize:
+    """What a layer costs at any width."""
+
+    layer: str
+    inputs: int  # that each output sees
+    outputs: int
+    kernel: int  # weights that join one input to one output
+    others: int  # further parameters of each output
+    uses: int  # of each weight, in a forward pass
+
+
+@dataclass(frozen=True)
 class Structure:
     """A model's groups. A mask is one flat vector over all their units, in order."""
 
     head: str
     groups: Sequence[ChannelGroup]
     left_whole: dict[str, str] = field(default_factory=dict)  # layer name -> reason
+    sizes: Sequence[LayerSize] = field(default_factory=list)
+    parameters: int = 0  # of the whole model
 
     @property
     def units(self) -> int:
@@ -76,6 +90,16 @@ class Structure:
         """(kept, total) for each group."""
         return {name: (int(part.sum()), len(part)) for name, part in self.split(mask).items()}
 
+    def shares(self, gates: Tensor) -> Tensor:
+        """Of the parameters, and of the layers' MACs, that remain. Differentiable in `gates`."""
+        table, places, units = self._costs
+        inputs, outputs, kernel, others, uses = table
+        lost = table.new_zeros(2 * len(inputs)).index_add(0, places, 1 - gates.double()[units])
+        left_in, left_out = table[:2] - lost.view(2, -1)
+        whole, weights = kernel * inputs * outputs, kernel * left_in * left_out
+        removed = (whole - weights + others * (outputs - left_out)).sum()
+        return torch.stack([1 - removed / self.parameters, weights @ uses / (whole @ uses)])
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Structure":
         """The inverse of `dataclasses.asdict`."""
@@ -83,7 +107,19 @@ class Structure:
             ChannelGroup(group["name"], group["size"], [Slice(**s) for s in group["slices"]])
             for group in fields["groups"]
         ]
-        return cls(fields["head"], groups, fields["left_whole"])
+        sizes = [LayerSize(**size) for size in fields.get("sizes", ())]
+        return cls(fields["head"], groups, fields["left_whole"], sizes, fields.get("parameters", 0))
+
+    @cached_property
+    def _costs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The sizes as columns; and for each position of a slice, its layer's side and its unit."""
+        table = torch.tensor([astuple(size)[1:] for size in self.sizes], dtype=torch.float64).T
+        row = {size.layer: index for index, size in enumerate(self.sizes)}
+        places = [
+            torch.full_like(units, row[piece.layer] + (piece.side == "out") * len(row))
+            for piece, units in self.slices()
+        ]
+        return table, torch.cat(places), torch.cat([units for _, units in self.slices()])
 
     @cached_property
     def _unit_sets(self) -> list[Tensor]:

@@ -24,7 +24,7 @@ def remaining(size: int, removed: list[int]) -> Tensor:
 
 
 def cut(model: Model, plan: Plan) -> Model:
-    """A copy of `model` without the planned positions. Kept weights are not altered."""
+    """A copy without the planned positions. Kept weights keep their values and layout."""
     model = clone(model)
     before = widths_of(model)
     for name, sides in plan.items():
@@ -72,6 +72,10 @@ def _cut_layer(layer: nn.Module, side: Side, removed: list[int]) -> None:
         if (tensor := getattr(layer, name, None)) is not None and not is_lazy(tensor):
             kept = remaining(tensor.shape[dim], removed).to(tensor.device)
             smaller = tensor.detach().index_select(dim, kept)
+            if tensor.dim() == 4 and tensor.stride(1) == 1 < tensor.stride(2):
+                smaller = torch.empty_like(smaller, memory_format=torch.channels_last).copy_(
+                    smaller
+                )
             if isinstance(tensor, nn.Parameter):
                 smaller = nn.Parameter(smaller, tensor.requires_grad)
             setattr(layer, name, smaller)

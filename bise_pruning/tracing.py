@@ -4,7 +4,7 @@ Each output channel of a linear or convolutional layer gets an id. Ids that meet
 product are merged. An id that reaches an operation we do not know is pinned, and never removed.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -18,7 +18,7 @@ from bise_pruning import operations
 from bise_pruning.calling import MIXING_LAYERS, Inputs, call, fresh, logits_of, tensors_in
 from bise_pruning.obstacles import LAYERS, find_obstacles, leading_to
 from bise_pruning.operations import Channels
-from bise_pruning.structure import ChannelGroup, Side, Slice
+from bise_pruning.structure import ChannelGroup, LayerSize, Side, Slice
 
 _FIXED = 0  # the id of channels that no layer made, such as the model's inputs
 
@@ -29,6 +29,7 @@ class Trace(TorchFunctionMode):
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
         self.obstacles = find_obstacles(model)
+        self._uses: Counter[str] = Counter()  # of each layer's weights
         self._nodes: list[tuple[str, Any]] = []  # each linear or convolutional call, in autograd
         self._names = {module: name for name, module in model.named_modules()}
         self._merged = scipy.cluster.hierarchy.DisjointSet([_FIXED])
@@ -47,6 +48,7 @@ class Trace(TorchFunctionMode):
         self._pin([self.logits], "is tied to the logits")
         # In order: the layers that eval mode calls, and those that the logits have a gradient for.
         self.called = [name for name, _ in self._nodes]
+        self.sizes = [self._size(layer) for layer in self._names if isinstance(layer, LAYERS)]
         self.nodes = leading_to(self.logits)
         self.deciding = [name for name, node in self._nodes if node in self.nodes]
         self._channels.clear()
@@ -152,6 +154,7 @@ class Trace(TorchFunctionMode):
         after = self._channels[id(x)][1] if id(x) in self._channels else None
         if isinstance(layer, MIXING_LAYERS):
             self._nodes.append((name, output.grad_fn))
+            self._uses[name] += output.numel() // output.shape[dim]
         if isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
             pass
         elif obstacle := self.obstacles.get(name):
@@ -170,6 +173,14 @@ class Trace(TorchFunctionMode):
             self._record(name, "out", ids)
         if after:
             self._channels[id(output)] = output, after
+
+    def _size(self, layer: nn.Module) -> LayerSize:
+        name, weight = self._names[layer], getattr(layer, "weight", None)
+        vectors = sum(parameter.dim() == 1 for parameter in layer.parameters())
+        if isinstance(layer, MIXING_LAYERS) and isinstance(weight, Tensor):
+            outputs, inputs = weight.shape[:2]
+            return LayerSize(name, inputs, outputs, weight[0, 0].numel(), vectors, self._uses[name])
+        return LayerSize(name, 0, 0 if weight is None else len(weight), 0, vectors, 0)
 
     def _record(self, layer: str, side: Side, ids: Tensor) -> None:
         # A layer that is called twice must lose the same positions in both calls.

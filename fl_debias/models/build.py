@@ -1,6 +1,7 @@
 """Choose and build a model for a schema."""
 
 from pathlib import Path
+from typing import Literal
 
 import torch
 from pydantic import Field, field_validator
@@ -18,6 +19,7 @@ from fl_debias.models.text import transformer
 from fl_debias.models.vision import ARCHITECTURES, vision_model
 
 IMAGE_MODELS = ("compact", "cnn", "bise-convnet", *ARCHITECTURES)
+INITIALISABLE = ("compact", "cnn", "bise-convnet")
 SCALABLE = ("compact", "mlp")
 PRETRAINABLE = (*ARCHITECTURES, "transformer")
 BERT = "google-bert/bert-base-uncased"
@@ -31,6 +33,9 @@ class ModelSettings(Settings):
     """Scales every layer of `compact` and `mlp`."""
     depth: int = Field(default=3, ge=1, le=64)
     """Hidden layers of `mlp`."""
+    init: Literal["default", "fan-out"] = "default"
+    """How the convolutions of `compact`, `cnn` and `bise-convnet` start. `fan-out` is Kaiming's
+    normal initialisation, scaled by each layer's outputs, as in the BISE authors' code."""
     pretrained: str | None = None
     """`imagenet` (torchvision's weights), a .safetensors file or a Hugging Face repository. For
     `transformer`: a repository or folder, by default BERT base."""
@@ -99,6 +104,10 @@ def build_model(
             model = small.mlp(shape, classes, settings.width, settings.depth)
         else:
             model = (small.cnn if name == "cnn" else small.bise_convnet)(shape, classes)
+        if settings.init == "fan-out" and name in INITIALISABLE:
+            for layer in model.modules():
+                if isinstance(layer, nn.Conv2d):
+                    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return model.eval()
 
 

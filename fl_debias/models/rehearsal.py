@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from bise_pruning.analysis import a_third_off, find_structure
+from bise_pruning.budget import Budget
 from bise_pruning.calling import failure, steady
 from bise_pruning.copies import eval_copy
 from bise_pruning.errors import BiseError
 from bise_pruning.gates import GatedModel
+from bise_pruning.settings import SearchSettings
 from bise_pruning.structure import Plan, Structure
 from bise_pruning.surgery import TOLERANCE, difference, remove
 from fl_debias.base import seeds
@@ -40,8 +42,12 @@ def rehearse(
     inputs: Tensor,
     labels: Tensor,
     prunes: bool,
+    search: SearchSettings | None = None,
 ) -> list[str]:
-    """Raises a UserError for what would fail later. Returns notes on what is left as it is."""
+    """Raises a UserError for what would fail later. Returns notes on what is left as it is.
+
+    With `search`, a size that pruning cannot reach is refused as well.
+    """
     rows, cpu = torch.arange(ROWS) % len(inputs), torch.device("cpu")
     inputs, labels = inputs[rows].cpu(), labels[rows].cpu()
     plan: Plan = {}
@@ -53,6 +59,7 @@ def rehearse(
         if prunes:
             with _trying("pruned", _WITHOUT_BISE):
                 structure = find_structure(model, example_inputs(schema), "head")
+                Budget(structure, search or SearchSettings()).require_reachable()
                 mask = a_third_off(structure)
                 _search_step(model, structure, inputs)
                 model, plan = remove(model, structure, mask, inputs), structure.plan(mask)

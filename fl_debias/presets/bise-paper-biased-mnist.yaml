@@ -3,7 +3,7 @@ rounds: 80
 clients: 1
 data: {name: biased-mnist, rho: 0.99, validation: 0}
 partition: {kind: iid}
-model: {name: bise-convnet}
+model: {name: bise-convnet, init: fan-out}
 train:
   lr: 0.1
   momentum: 0.9
@@ -26,4 +26,7 @@ bise:
   lr: 0.01
   gamma: 1
   probe_lr: 0.1
+  probe_momentum: 0.9
+  probe_weight_decay: 1e-4
   probe_epochs: 50
+  max_rows: 50000

@@ -2,6 +2,6 @@
 preset: bise-paper-biased-mnist
 rounds: 100
 data: {name: multicolor-mnist, rho: 0.99, second_rho: 0.95, pixels: unit}
-model: {name: mlp}
+model: {name: mlp, init: default}
 train: {optimizer: adam, lr: 1e-3, batch_size: 256, schedule: constant}
-bise: {batch_size: 256}
+bise: {batch_size: 256, max_rows: null}

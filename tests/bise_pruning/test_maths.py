@@ -46,7 +46,7 @@ def test_one_mask_step_matches_finite_differences_in_numpy():
     by_gate = np.array([(loss(gates + d) - loss(gates - d)) / 2e-6 for d in np.eye(4) * 1e-6])
     expected_logits = logits - 0.01 * (by_gate * soft * (1 - soft) / tau + 1e-4 * logits)
     errors = softmax((hidden * gates) @ probe.T) - np.eye(2)[bias]
-    expected_probe = probe - 0.1 * errors.T @ (hidden * gates) / 10
+    expected_probe = probe - 0.1 * (errors.T @ (hidden * gates) / 10 + 1e-4 * probe)
 
     model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.ReLU(), nn.Linear(4, 2, bias=False))
     model.load_state_dict({"0.weight": torch.tensor(first), "2.weight": torch.tensor(head)})
@@ -80,6 +80,38 @@ def test_the_mask_optimiser_equals_torchs(name):
         masks.step(6)
         reference.step()
     torch.testing.assert_close(masks.logits, twin)
+
+
+def test_the_papers_probe_optimiser_equals_torchs_across_a_checkpoint():
+    masks, twin = Masks(5, 3, [2], SearchSettings.paper()), nn.Linear(3, 2)
+    masks.probes[0].load_state_dict(twin.state_dict())
+    reference = torch.optim.SGD(twin.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
+    for x in torch.randn(6, 3):
+        state, masks = masks.state_dict(), Masks(5, 3, [2], SearchSettings.paper())
+        masks.load_state_dict(state)
+        for probe in (masks.probes[0], twin):
+            probe(x).square().sum().backward()
+        masks.step_probes()
+        reference.step()
+        reference.zero_grad()
+    torch.testing.assert_close(masks.probes[0].state_dict(), twin.state_dict())
+    stored = {"logits", "momentum", "variance", "steps", "probes.0.weight", "probes.0.bias"}
+    assert Masks(5, 3, [2], SearchSettings()).state_dict().keys() == stored
+
+
+def test_each_holder_searches_on_its_share_of_max_rows():
+    x, labels = torch.arange(60.0)[:, None], torch.arange(60) % 2
+    model = nn.Sequential(nn.Linear(1, 4), nn.Linear(4, 2))
+    parts = (
+        GatedModel(model, find_structure(model, x)),
+        Masks(4, 4, [2], SearchSettings(max_rows=50)),
+        Samples(x.__getitem__, labels, labels[:, None]),
+        GroupWeights.of_any(torch.ones(2, 2)),
+    )
+    assert len(LocalSource(*parts).samples) == 50
+    one, other = (LocalSource(*parts, total_rows=100).samples for _ in range(2))
+    assert len(one) == 30
+    assert torch.equal(one.fetch(torch.arange(30)), other.fetch(torch.arange(30)))
 
 
 def test_the_gate_is_hard_forward_and_a_sigmoid_backward():
