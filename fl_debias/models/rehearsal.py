@@ -24,6 +24,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.tensors import snapshot
 from fl_debias.data.dataset import Schema
 from fl_debias.models.build import ModelSettings, example_inputs
+from fl_debias.models.modes import train_mode
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
 
@@ -77,7 +78,8 @@ def _train_step(model: SplitModel, inputs: Tensor, labels: Tensor) -> None:
     if not trained:
         raise UserError("every layer is frozen")
     watches = [layer.register_forward_hook(_refuse_nan) for layer in model.modules()]
-    loss = nn.functional.cross_entropy(model.train()(inputs), labels)
+    train_mode(model)
+    loss = nn.functional.cross_entropy(model(inputs), labels)
     for watch in watches:
         watch.remove()
     try:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from bise_pruning import SearchSettings
 from bise_pruning.calling import steady
 from fl_debias import load_model
 from fl_debias.base import seeds
@@ -120,7 +121,7 @@ def test_any_head_absorbs_an_offset(head):
 
 
 def test_inputs_may_be_integers(monkeypatch):
-    schema = Schema(["no", "yes"], {}, {"kind": "vector", "shape": [5], "dtype": "int64"})
+    schema = Schema(["no", "yes"], {}, {"kind": "vector", "shape": [5], "integers": True})
     layers = nn.EmbeddingBag(3, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)
     monkeypatch.setattr(zoo, "words", nn.Sequential(*layers), raising=False)
     assert example_inputs(schema).dtype == torch.int64
@@ -156,6 +157,11 @@ def _unsaved_noise(model):
 def test_what_would_fail_later_is_named_at_once(monkeypatch, build, cause):
     with pytest.raises(UserError, match=cause):
         rehearsed(monkeypatch, build)
+
+
+def test_a_size_out_of_reach_is_named_at_once():
+    with pytest.raises(UserError, match=r"mac_sparsity=0\.9 is out of reach"):
+        rehearse(*built("quickstart"), SCHEMA, X, Y, True, SearchSettings(mac_sparsity=0.9))
 
 
 def test_a_run_that_does_not_prune_needs_nothing_to_remove(monkeypatch):
