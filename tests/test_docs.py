@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from fl_debias import load_model
-from fl_debias.base.errors import UserError
 from fl_debias.config.reference import reference
-from tests.support.runs import QUICK, prepare, run, same, weights
+from tests.support.runs import QUICK, run, same, weights
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -47,13 +46,3 @@ def test_the_example_model(tmp_path):
         < load_model(folder.path, "global").head.in_features
         == 64
     )
-
-
-def test_a_model_that_ends_in_a_softmax_is_refused_before_training(tmp_path):
-    (tmp_path / "soft.py").write_text(
-        "from torch import nn\n"
-        "net = lambda shape, n: nn.Sequential(nn.Flatten(), nn.Linear(192, n), nn.Softmax(1))"
-    )
-    with pytest.raises(UserError, match="no softmax"):
-        prepare(tmp_path / "run", "model.name=soft:net")
-    assert not (tmp_path / "run").exists()

@@ -74,7 +74,8 @@ def _source(client: Client, request: Searching) -> tuple[LocalSource, Groups]:
     masks = Masks(gated.structure.units, gated.feature_size, request.counts.shape[1:], settings)
     masks.load_state_dict(request.masks)
     train, validation = augmented(groups.data.train, settings.augment), groups.data.validation
-    return LocalSource(gated, masks.to(gated.device), train, groups.weights, validation), groups
+    masks, rows = masks.to(gated.device), int(request.counts.sum())
+    return LocalSource(gated, masks, train, groups.weights, validation, rows), groups
 
 
 def _frozen_model(run: Run, request: Searching) -> GatedModel:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fl_debias.config.model import Config
 from fl_debias.data.effect import data_rules
 from fl_debias.debiasing.stages import debiasing_stages
-from fl_debias.models.build import PRETRAINABLE, SCALABLE
+from fl_debias.models.build import INITIALISABLE, PRETRAINABLE, SCALABLE
 
 
 def why_unused(config: Config, key: str) -> str | None:
@@ -38,6 +38,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
 
     model = f"model.name is {config.model.name}"
     yield config.model.name not in SCALABLE, "model.width", model
+    yield config.model.name not in INITIALISABLE, "model.init", model
     yield config.model.name != "mlp", "model.depth", model
     yield config.model.name not in PRETRAINABLE, "model.pretrained", model
     yield train.optimizer != "sgd", "train.momentum", f"train.optimizer is {train.optimizer}"
@@ -68,7 +69,8 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield not config.debiases, silenced, "the data has no bias labels and bise.enabled is not true"
     yield bise.schedule == "sampled", "bise.epochs", "bise.schedule is sampled"
     yield bise.schedule == "epochs", "bise.steps", "bise.schedule is epochs"
-    yield bise.gamma == 0, "bise.probe_lr bise.probe_epochs", "bise.gamma is 0"
+    probes = "bise.probe_lr bise.probe_momentum bise.probe_weight_decay bise.probe_epochs"
+    yield bise.gamma == 0, probes, "bise.gamma is 0"
     yield bise.where == "federated", "bise.data_path", "bise.where is federated"
     yield bise.where == "central", "bise.finetune.rounds", "bise.where is central"
     yield not config.infers_bias, "bise.identifier_rounds", "the data has bias labels"

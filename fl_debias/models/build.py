@@ -12,6 +12,7 @@ from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
 from fl_debias.base.settings import Settings, one_of
+from fl_debias.base.supplied import supplied
 from fl_debias.data.dataset import Schema
 from fl_debias.models import small
 from fl_debias.models.split import SplitModel, split
@@ -133,7 +134,7 @@ def _adopted(name: str, schema: Schema, seed: int) -> SplitModel:
 
 
 def _users_module(name: str, schema: Schema) -> nn.Module:
-    made = import_attribute(name)
+    made = supplied("model") if name == "memory" else import_attribute(name)
     if name != "memory" and not isinstance(made, nn.Module):
         try:
             made = made(tuple(schema.encoding["shape"]), len(schema.labels))

@@ -12,6 +12,7 @@ from bise_pruning.calling import steady
 from fl_debias import load_model
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
+from fl_debias.base.supplied import supplying
 from fl_debias.base.tensors import snapshot
 from fl_debias.data.dataset import Schema
 from fl_debias.folders.run import RunFolder
@@ -89,6 +90,17 @@ def test_the_users_object_is_never_changed():
     assert same(snapshot(theirs), before)
     assert theirs.training
     assert isinstance(theirs.fc, nn.Linear)
+
+
+def test_a_module_in_memory_keeps_its_weights_and_is_not_shared():
+    theirs, settings = zoo.plain(), ModelSettings(name="memory")
+    with supplying(model=theirs):
+        model = build_model(settings, SCHEMA, seed=3)
+        assert rehearse(model, settings, SCHEMA, X, Y, True) == []
+    assert torch.equal(model(X), theirs(X))
+    assert set(model.parameters()).isdisjoint(theirs.parameters())
+    with pytest.raises(UserError, match="model="):
+        build_model(settings, SCHEMA, 0)
 
 
 def reloaded(name, seed):
