@@ -24,12 +24,13 @@ def joined(tree: ProcessTree, folder: RunFolder) -> Iterator[list[Machine]]:
     shared.mkdir()
     tree.environment["FLWR_HOME"] = str(shared / "flwr")  # Flower unpacks the app there
     # A user's own modules may be in the working folder.
-    paths = tree.environment.get("PYTHONPATH"), os.getcwd()
-    tree.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    modules = tree.environment.get("PYTHONPATH"), os.getcwd()
+    tree.environment["PYTHONPATH"] = os.pathsep.join(filter(None, modules))
     inputs = (config.data.path, config.partition.file, config.data.frost)
     if config.data.path is None and config.data.name != "digits":
         inputs = (config.data.cache, *inputs[1:])
-    request = {"shared": str(shared), "inputs": [str(path) for path in inputs if path]}
+    paths = [str(path) for path in inputs if path]
+    request = {"shared": str(shared), "inputs": paths, "device": config.device}
     try:
         command = [sys.executable, "-m", "fl_debias.launch.probe", json.dumps(request)]
         answer = tree.output(command, _PROBE_SECONDS).strip().rpartition("\n")[2]

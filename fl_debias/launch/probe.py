@@ -13,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
-def inspect(node: dict[str, Any], shared: str, inputs: list[str]) -> dict[str, Any]:
+def inspect(node: dict[str, Any], shared: str, inputs: list[str], device: str) -> dict[str, Any]:
     """Runs on the node, which may lack this project."""
     has_written, version, gpu_bytes = False, None, []
     with contextlib.suppress(OSError):
@@ -21,12 +21,11 @@ def inspect(node: dict[str, Any], shared: str, inputs: list[str]) -> dict[str, A
         has_written = True
     with contextlib.suppress(metadata.PackageNotFoundError):
         version = metadata.version("fl-debias")
-    if version and (gpus := int(node["Resources"].get("GPU", 0))):
+    if version and device != "cpu" and (gpus := int(node["Resources"].get("GPU", 0))):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray hides them from a task that has none
-        import torch
+        from fl_debias.base.devices import gpu_memories
 
-        memory = torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else 0
-        gpu_bytes = [memory] * gpus
+        gpu_bytes = [min(gpu_memories(), default=0)] * gpus
     return {
         "id": node["NodeID"],
         "address": node["NodeManagerAddress"],
@@ -44,7 +43,7 @@ def main(request: dict[str, Any]) -> None:
     answers = [
         task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        ).remote(node, request["shared"], request["inputs"])
+        ).remote(node, **request)
         for node in ray.nodes()
         if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
     ]

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import joblib
+import numpy as np
 import psutil
-import torch
 
+from fl_debias.base.devices import gpu_memories
 from fl_debias.config.model import Config
 from fl_debias.launch.memory import client_bytes
 from fl_debias.preflight import survey
@@ -23,10 +24,7 @@ class Machine:
 
     @classmethod
     def local(cls) -> "Machine":
-        gpus = range(torch.cuda.device_count())
-        return cls(
-            joblib.cpu_count(), [torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus]
-        )
+        return cls(joblib.cpu_count(), gpu_memories())
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,8 @@ class Resources:
     @classmethod
     def plan(cls, config: Config, machine: Machine | None = None) -> "Resources":
         assert config.clients is not None
-        machine = machine or Machine.local()
+        if machine is None:  # a GPU that is not wanted is not touched
+            machine = Machine(joblib.cpu_count(), []) if config.device == "cpu" else Machine.local()
         gpus = 0 if config.device == "cpu" else len(machine.gpu_bytes)
         fitting = machine.cores // config.threads
         if gpus:
@@ -78,8 +77,7 @@ class Resources:
 
     def federation_config(self) -> str:
         """Ray starts as many workers as its logical CPUs and GPUs have room for."""
-        per_gpu = math.ceil(self.workers / self.gpus) if self.gpus else 0
-        share = math.floor(1e4 / per_gpu) / 1e4 if per_gpu else 0.0
+        share = _gpu_share(math.ceil(self.workers / self.gpus)) if self.gpus else 0.0
         own_ray = f"init-args-num-cpus={self.workers} init-args-num-gpus={self.gpus} "
         return (
             f"num-supernodes={self.nodes} {'' if self.cluster_cores else own_ray}"
@@ -90,6 +88,12 @@ class Resources:
         place = f"{self.gpus} GPU{'s' * (self.gpus > 1)}" if self.gpus else "the CPU"
         cluster = " of the Ray cluster" if self.cluster_cores else ""
         return f"{self.clients} clients, {self.workers} at a time on {place}{cluster}"
+
+
+def _gpu_share(workers: int) -> float:
+    """Ray counts in ten-thousandths. Flower carries a float32, in which 0.2 is over a fifth."""
+    parts = 10_000 // workers
+    return (parts - (float(np.float32(parts / 10_000)) * workers > 1)) / 10_000
 
 
 def _workers_per_gpu(config: Config, gpu_bytes: int, cores: int) -> int:

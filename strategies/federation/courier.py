@@ -1,8 +1,10 @@
 """Send messages through a Flower grid, and take their replies in a fixed order."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,6 +12,8 @@ from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 _DISPATCH_SECONDS = 0.25  # a simulation hands messages to its workers about ten times a second
+_LEAST_UPLOAD_SECONDS = 1
+_HOUR, _DECADE = 3600.0, 10 * 365 * 24 * 3600.0
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Pace:
     window: int  # messages under way or waiting their turn, which bounds the server's memory
     unanswered: int
     poll_seconds: float
+    first_poll_seconds: float = 0.001  # the pause grows with the wait
 
     @classmethod
     def of_simulation(cls, nodes: int, workers: int) -> "Pace":
@@ -27,7 +32,7 @@ class Pace:
     @classmethod
     def of_sites(cls, sites: int) -> "Pace":
         """All work at once, and each poll is a request to the SuperLink."""
-        return cls(sites, sites, 0.15)
+        return cls(sites, sites, 0.15, 0.05)
 
 
 class Courier:
@@ -79,7 +84,7 @@ def exchange(
 ) -> Iterator[tuple[Message, Message | None]]:
     """Each message with its reply, or None if none came in time, in the order sent."""
     unsent = iter(messages)
-    under_way: deque[tuple[Message, str, float]] = deque()
+    under_way: deque[tuple[Message, str | None, float]] = deque()
     replies: dict[str, Message] = {}
     arrivals: deque[float] = deque()
     while True:
@@ -88,19 +93,48 @@ def exchange(
         # As many more as were answered during one dispatch, so that quick ones keep workers busy.
         wanted = pace.unanswered + len(arrivals) - (len(under_way) - len(replies))
         if batch := list(islice(unsent, max(0, min(wanted, pace.window - len(under_way))))):
-            deadline = time.monotonic() + (timeout or float("inf"))
-            grid.push_messages(batch)
-            under_way.extend((message, message.metadata.message_id, deadline) for message in batch)
+            sent = time.monotonic()
+            is_up = _upload(grid, batch, timeout)
+            under_way.extend((m, m.metadata.message_id if is_up else None, sent) for m in batch)
         if not under_way:
             return
-        message, id_, deadline = under_way[0]
+        message, id_, sent = under_way[0]
+        if id_ is None:
+            yield under_way.popleft()[0], None
+            continue
         if id_ not in replies:
-            for reply in grid.pull_messages([i for _, i, _ in under_way if i not in replies]):
+            awaited = [i for _, i, _ in under_way if i is not None and i not in replies]
+            for reply in grid.pull_messages(awaited):
                 # An error reply for a lost node names no sender, only the message it answers.
                 replies[reply.metadata.reply_to_message_id] = reply
                 arrivals.append(time.monotonic())
-        if id_ in replies or time.monotonic() > deadline:
+        waited = time.monotonic() - sent
+        if id_ in replies or (timeout and waited > timeout):
             under_way.popleft()
             yield message, replies.pop(id_, None)
         else:
-            time.sleep(pace.poll_seconds)
+            time.sleep(min(pace.poll_seconds, max(pace.first_poll_seconds, waited / 20)))
+
+
+def _upload(grid: Grid, messages: list[Message], timeout: float | None) -> bool:
+    """Whether it ended in time. Flower's own upload tries for ever, and cannot be stopped."""
+    for message in messages:
+        # Flower drops a message after 12 hours unless told otherwise. A late reply still shows
+        # that its node is free, and a site's clock may be ahead.
+        message.metadata.ttl = min(2 * (timeout or _DECADE) + 12 * _HOUR, _DECADE)
+    if not timeout:
+        grid.push_messages(messages)
+        return True
+    outcome: Future[object] = Future()
+
+    def push() -> None:
+        try:
+            outcome.set_result(grid.push_messages(messages))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=push, daemon=True).start()
+    if wait([outcome], min(max(timeout, _LEAST_UPLOAD_SECONDS), _DECADE)).not_done:
+        return False
+    outcome.result()
+    return True

@@ -4,7 +4,10 @@ import time
 from pathlib import Path
 
 import pytest
+import ray
 import torch
+from flwr.proto.federation_config_pb2 import SimulationConfig
+from flwr.simulation.ray_transport.ray_actor import pool_size_from_resources
 
 from clients import handlers
 from fl_debias.base.errors import RunError
@@ -44,7 +47,7 @@ def config(*words):
     [
         (["workers=3"], Machine(2, []), 3, 0.0),
         (["workers=6"], Machine(2, [GB] * 2), 6, 0.3333),
-        (["workers=50"], Machine(2, [GB]), 10, 0.1),
+        (["workers=50"], Machine(2, [GB]), 10, 0.0999),
         (["gpu_share=0.5"], Machine(16, [80 * GB]), 2, 0.5),
         ([], Machine(16, [2 * GB] * 2), 2, 1.0),
         ([], Machine(16, [4 * GB]), 3, 0.3333),
@@ -56,6 +59,17 @@ def test_gpus_are_shared_out(words, machine, workers, share):
     planned = Resources.plan(config(*words), machine).federation_config()
     assert f"init-args-num-cpus={workers} " in planned
     assert planned.endswith(f"client-resources-num-gpus={share}")
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 8])
+def test_flower_starts_as_many_workers_as_were_planned(monkeypatch, gpus):
+    for workers in range(gpus, 100 * gpus + 1, gpus):
+        nodes = [{"Resources": {"CPU": workers, "GPU": gpus}}]
+        monkeypatch.setattr(ray, "nodes", nodes.copy)
+        share = Resources(1000, workers, gpus, False).federation_config().rpartition("=")[2]
+        carried = SimulationConfig(client_resources_num_gpus=float(share)).client_resources_num_gpus
+        assert pool_size_from_resources({"num_cpus": 1, "num_gpus": carried}) == workers
+        assert carried * workers / gpus > 0.98
 
 
 def test_a_clients_memory_follows_its_model_and_its_batch():
