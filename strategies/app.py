@@ -1,7 +1,9 @@
 """The ServerApp: from Flower's run config to a finished run folder."""
 
 import logging
+import os
 import shlex
+import time
 from pathlib import Path
 
 from flwr.app import Context
@@ -11,7 +13,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.folders.run import RunFolder
-from fl_debias.preflight import survey, with_sites
+from fl_debias.preflight import forget_data, survey, with_sites
 from fl_debias.report.terminal import summary_text
 from strategies.federation.flower import SimulatedNodes, Sites, simulated_nodes
 from strategies.federation.transport import Transport
@@ -27,9 +29,23 @@ def main(grid: Grid, context: Context) -> None:
     folder = (
         RunFolder.open(Path(request["resume"])) if request["resume"] else _new_run(grid, request)
     )
-    with recording_failure(folder):
-        run_experiment(transport(grid, folder, int(request["workers"] or 0)), folder)
+    while True:
+        with recording_failure(folder):
+            run_experiment(transport(grid, folder, int(request["workers"] or 0)), folder)
+        if not request.get("next"):
+            break
+        forget_data()
+        folder = _next_run(Path(request["next"]))
     log.info("\n%s", summary_text(folder))
+
+
+def _next_run(file: Path) -> RunFolder:
+    """The launcher names a grid's runs one by one, and in the end stops this process."""
+    while not file.exists():
+        time.sleep(0.05)
+    path = Path(os.fsdecode(file.read_bytes()))
+    file.unlink()
+    return RunFolder.open(path)
 
 
 def transport(grid: Grid, folder: RunFolder, workers: int = 0) -> Transport:

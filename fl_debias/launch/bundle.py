@@ -14,10 +14,14 @@ class App:
     packages: tuple[str, ...]
     server: str
     client: str
+    worker: str = ""  # the module that a Ray worker imports as it starts
 
-    def run_command(self, scratch: Path, run: Path, workers: int = 0) -> list[str]:
-        """The `flwr run` that continues a run folder."""
-        config = write_toml(scratch / "run.toml", {"resume": str(run), "workers": workers})
+    def run_command(
+        self, scratch: Path, run: Path, workers: int = 0, next_file: Path | None = None
+    ) -> list[str]:
+        """The `flwr run` that continues a run folder, and then each that `next_file` names."""
+        values = {"resume": str(run), "workers": workers, "next": str(next_file or "")}
+        config = write_toml(scratch / "run.toml", values)
         return ["flwr", "run", str(self.lay_out(scratch / "app")), "--run-config", str(config)]
 
     def lay_out(self, folder: Path) -> Path:
@@ -27,7 +31,7 @@ class App:
         app = {
             "publisher": "fl-debias",
             "components": {"serverapp": self.server, "clientapp": self.client},
-            "config": {"resume": "", "workers": 0},
+            "config": {"resume": "", "workers": 0, "next": ""},
         }
         project = {"name": "fl-debias", "version": version("fl-debias"), "dependencies": []}
         write_toml(folder / "pyproject.toml", {"project": project, "tool": {"flwr": {"app": app}}})

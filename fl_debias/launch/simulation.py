@@ -11,33 +11,42 @@ from fl_debias.launch.bundle import App
 from fl_debias.launch.cluster import joined
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Resources
-from fl_debias.launch.watch import follow, watching
+from fl_debias.launch.runtime import Runtime, give_back, take
+from fl_debias.launch.watch import raise_unless_complete, wait_for_end, watching
 from fl_debias.preflight import forget_data
 
 
 def simulate(app: App, folder: RunFolder, console: Console) -> None:
     """Returns when the run is complete; raises its cause if it is not."""
     config = folder.config()
-    with ExitStack() as stack:
-        cluster = stack.enter_context(ExitStack())  # left after Flower's processes have ended
-        tree = stack.enter_context(ProcessTree(folder.log_file))
+    with ExitStack() as cluster:  # left after Flower's processes have ended
         if os.environ.get("RAY_ADDRESS"):
+            tree = cluster.enter_context(ProcessTree(folder.log_file))
             resources = Resources.plan_cluster(config, cluster.enter_context(joined(tree, folder)))
+            runtime = Runtime(app, tree)
         else:
             resources = Resources.plan(config)
+            runtime = take(app, resources)
         forget_data()  # Flower's processes read their own
         console.print(f"{resources}; writing to {folder.path}")
-        refresh = stack.enter_context(watching(folder, console))
-        start_superlink(tree)
-        command = app.run_command(tree.scratch, folder.path, resources.workers)
-        stream = tree.start(
-            [*command, "--stream", "--federation-config", resources.federation_config()]
-        )
-        try:
-            follow(folder, refresh, lambda: stream.poll() is None)
-        finally:
-            tree.end()  # before the folder is marked, so that no server overwrites the mark
+        with watching(folder, console) as refresh:
+
+            def show() -> None:
+                runtime.copy_log(folder.log_file)
+                refresh()
+
+            try:
+                runtime.submit(folder.path, resources)
+                wait_for_end(folder, show, runtime.is_alive)
+                runtime.copy_log(folder.log_file)
+            finally:
+                if folder.summary()["status"] == "completed":
+                    give_back(runtime)
+                else:  # before the folder is marked, so that no server overwrites the mark
+                    runtime.tree.end()
+            raise_unless_complete(folder)
 
 
 def start_superlink(tree: ProcessTree) -> None:
+    """As Flower ships it, for any app."""
     superlink.start(tree, superlink.free_port(), ["--insecure", "--simulation"])

@@ -23,19 +23,32 @@ def free_port() -> int:
 def start(
     tree: ProcessTree, port: int, options: Sequence[str], authority: Path | None = None
 ) -> subprocess.Popen[bytes]:
-    superlink = tree.start(
+    superlink = spawn(tree, port, options, authority)
+    if not has_started(superlink, port):
+        raise RunError(f"Flower's SuperLink did not start; see {tree.log or 'above'}.")
+    return superlink
+
+
+def spawn(
+    tree: ProcessTree, port: int, options: Sequence[str], authority: Path | None = None
+) -> subprocess.Popen[bytes]:
+    connect(tree, port, authority)
+    return tree.start(
         [
             *("flower-superlink", *options, "--host", "127.0.0.1", "--port", str(port)),
             "--disable-runtime-dependency-installation",
         ]
     )
-    connect(tree, port, authority)
+
+
+def has_started(superlink: subprocess.Popen[bytes], port: int) -> bool:
+    """Wait until it listens, or has ended."""
     deadline = time.monotonic() + _START_UP_SECONDS
     while superlink.poll() is None and time.monotonic() < deadline:
         if is_listening(port):
-            return superlink
+            return True
         time.sleep(0.05)
-    raise RunError(f"Flower's SuperLink did not start; see {tree.log or 'above'}.")
+    return False
 
 
 def connect(tree: ProcessTree, port: int, authority: Path | None) -> None:

@@ -32,10 +32,16 @@ def watching(
 
 def follow(folder: RunFolder, refresh: Callable[[], None], is_alive: Callable[[], bool]) -> None:
     """`flwr run --stream` exits 0 whatever happens, so the folder has the last word."""
+    wait_for_end(folder, refresh, is_alive)
+    raise_unless_complete(folder)
+
+
+def wait_for_end(
+    folder: RunFolder, refresh: Callable[[], None], is_alive: Callable[[], bool]
+) -> None:
     while folder.summary()["status"] in ("starting", "running") and is_alive():
         refresh()
-        time.sleep(0.3)
-    raise_unless_complete(folder)
+        time.sleep(0.15)
 
 
 def raise_unless_complete(folder: RunFolder) -> None:

@@ -1,0 +1,104 @@
+"""Flower's processes for a simulation. They can start before their run is known, and outlast it."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fl_debias.base import storage
+from fl_debias.launch import superlink
+from fl_debias.launch.bundle import App
+from fl_debias.launch.processes import ProcessTree
+
+if TYPE_CHECKING:  # Flower is to start before torch is imported
+    from fl_debias.launch.resources import Resources
+
+
+class Runtime:
+    def __init__(self, app: App, tree: ProcessTree) -> None:
+        """It returns at once, while the processes load."""
+        self.app, self.tree, self.port = app, tree, superlink.free_port()
+        self.resources: Resources | None = None  # once it has been given a run
+        self._submission: subprocess.Popen[bytes] | None = None
+        self._log, self._logged = tree.scratch / "flower.log", 0
+        self._ray_file, self._next_file = tree.scratch / "ray.json", tree.scratch / "next"
+        tree.log = self._log
+        # The installed code has its bytecode and its compiled kernels cached, and a bundle has not.
+        paths = *map(os.path.abspath, sys.path), tree.environment.get("PYTHONPATH")
+        tree.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        tree.environment["RAY_preload_python_modules"] = app.worker
+        options = "--insecure", "--simulation", "--isolation=process"
+        self._link = superlink.spawn(tree, self.port, options)
+        arguments = f"127.0.0.1:{self.port}", app.server.partition(":")[0], str(self._ray_file)
+        self._host = tree.start([sys.executable, "-P", "-m", "fl_debias.launch.host", *arguments])
+
+    def can_run(self, resources: "Resources") -> bool:
+        config = resources.federation_config()
+        return self.is_alive() and (self.resources or resources).federation_config() == config
+
+    def submit(self, run: Path, resources: "Resources") -> None:
+        if self.resources:  # the ServerApp has finished a run, and waits for another
+            storage.write_bytes(self._next_file, os.fsencode(run), durable=False)
+            return
+        self.resources = resources
+        own = {"num_cpus": resources.workers, "num_gpus": resources.gpus}
+        ray = json.dumps({} if resources.cluster_cores else own)
+        storage.write_bytes(self._ray_file, ray.encode(), durable=False)
+        command = self.app.run_command(self.tree.scratch, run, resources.workers, self._next_file)
+        if superlink.has_started(self._link, self.port):
+            options = "--federation-config", resources.federation_config()
+            self._submission = self.tree.start([*command, *options])
+        else:
+            self._link.kill()
+            self._link.wait()
+
+    def is_alive(self) -> bool:
+        is_refused = self._submission and self._submission.poll()
+        return not is_refused and self._link.poll() is None and self._host.poll() is None
+
+    def copy_log(self, target: Path) -> None:
+        """Append what the processes have written since the last call."""
+        with self._log.open("rb") as source, target.open("ab") as copy:
+            source.seek(self._logged)
+            self._logged += copy.write(source.read())
+
+
+_kept: list[Runtime] | None = None
+
+
+@contextmanager
+def keeping_flower(ahead: App | None = None) -> Iterator[None]:
+    """The runs within share Flower's processes. With `ahead`, those start now."""
+    global _kept
+    if _kept is not None:
+        yield
+        return
+    _kept = [Runtime(ahead, ProcessTree(None))] if ahead else []
+    try:
+        yield
+    finally:
+        dismiss()
+        _kept = None
+
+
+def take(app: App, resources: "Resources") -> Runtime:
+    if _kept and _kept[0].can_run(resources):
+        return _kept.pop()
+    dismiss()
+    return Runtime(app, ProcessTree(None))
+
+
+def give_back(runtime: Runtime) -> None:
+    if _kept is None or (runtime.resources and runtime.resources.cluster_cores):
+        runtime.tree.end()
+    else:
+        _kept.append(runtime)
+
+
+def dismiss() -> None:
+    while _kept:
+        _kept.pop().tree.end()
