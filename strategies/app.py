@@ -31,7 +31,11 @@ def main(grid: Grid, context: Context) -> None:
     )
     while True:
         with recording_failure(folder):
-            run_experiment(transport(grid, folder, int(request["workers"] or 0)), folder)
+            try:
+                run_experiment(transport(grid, folder, int(request["workers"] or 0)), folder)
+            except Exception:
+                log.exception("The run failed")  # once it is marked, the launcher stops listening
+                raise
         if not request.get("next"):
             break
         forget_data()

@@ -1,10 +1,14 @@
 """A client's private state on its own disk. Flower's Context.state would not survive a restart."""
 
+import os
+import re
 from pathlib import Path
 
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors
+
+_NAME = re.compile(r"state-([0-9]+)\.safetensors")
 
 
 class Store:
@@ -29,8 +33,10 @@ class Store:
             ) from error
 
     def save(self, version: int, state: Tensors, based_on: int | None) -> None:
-        storage.write_tensors(self._path(version), state)
-        stored = sorted(int(path.stem.partition("-")[2]) for path in self.folder.glob("state-*"))
+        """The server names this version only after the reply, so its sync can wait till then."""
+        storage.write_tensors(self._path(version), state, may_wait=True)
+        names = map(_NAME.fullmatch, os.listdir(self.folder))
+        stored = sorted(int(name[1]) for name in names if name)
         # The one before `based_on` serves a server that falls back by one checkpoint.
         needed = [old for old in stored if old <= (based_on or 0)][-2:]
         for old in set(stored) - {version, *needed}:

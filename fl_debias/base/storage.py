@@ -1,10 +1,15 @@
 """Atomic, versioned files. Nothing is pickled."""
 
+import ctypes
 import hashlib
 import json
 import os
 import re
+import sys
 import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +22,8 @@ if TYPE_CHECKING:  # a service that only keeps processes running has no use for 
 
 FORMAT = 1
 Json = dict[str, Any]
+_FEW_FILES = 8
+_unsynced: ContextVar[list[Path] | None] = ContextVar("unsynced", default=None)
 
 
 class UnreadableFile(RunError):
@@ -29,10 +36,11 @@ def write_bytes(path: Path, content: bytes, private: bool = False, durable: bool
     Unless it is `durable`, that holds when a process dies, but not when the machine does.
     """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    mode = 0o600 if private else 0o666
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch(0o600 if private else 0o666)
-        with partial.open("wb") as file:
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "xb", opener=lambda at, flags: os.open(at, flags, mode)) as file:
             file.write(content)
             if durable:
                 file.flush()
@@ -56,12 +64,48 @@ def read_json(path: Path) -> Json:
         raise UnreadableFile(f"Cannot read {path}: {error}") from error
 
 
-def write_tensors(path: Path, tensors: "Tensors", fields: Json | None = None) -> None:
+def write_tensors(
+    path: Path, tensors: "Tensors", fields: Json | None = None, may_wait: bool = False
+) -> None:
+    """A file that nothing relies on until `syncing_once` ends `may_wait` for that."""
     from safetensors.torch import save
 
     header = json.dumps({"format": FORMAT} | (fields or {}))
     packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, save(packed, {"fl_debias": header}))
+    waiting = _unsynced.get() if may_wait else None
+    write_bytes(path, save(packed, {"fl_debias": header}), durable=waiting is None)
+    if waiting is not None:
+        waiting.append(path)
+
+
+@contextmanager
+def syncing_once() -> Iterator[None]:
+    """When the block ends, the files that waited in it are on the disk. They share a disk."""
+    token = _unsynced.set(paths := list[Path]())
+    try:
+        yield
+    finally:
+        _unsynced.reset(token)
+    try:
+        _sync(paths)
+    except OSError as error:
+        raise RunError(f"Cannot write {paths[0]}: {error.strerror}.") from error
+
+
+def _sync(paths: Sequence[Path]) -> None:
+    """Linux can sync a whole file system at once, but then also waits for others' files."""
+    at_once = len(paths) > _FEW_FILES and sys.platform == "linux"
+    for path in paths[:1] if at_once else [*paths, *{path.parent for path in paths}]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            (_sync_file_system if at_once else os.fsync)(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _sync_file_system(descriptor: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def read_tensors(path: Path) -> tuple["Tensors", Json]:
