@@ -2,7 +2,7 @@
 
 python benchmarks/scale.py rows     # a table of 20,000 rows, then of 200,000
 python benchmarks/scale.py images   # 9.4 GB of decoded images, under a watch on memory
-python benchmarks/scale.py clients data.path=FASHION   # 20, 200 and 1,000 clients
+python benchmarks/scale.py clients data.path=FASHION [clients=N]   # 20, 1,000 and 10,000 clients
 """
 
 import sys
@@ -14,6 +14,7 @@ import psutil
 from PIL import Image
 from product import absolute, run
 
+from fl_debias.config.layers import read_overrides
 from fl_debias.launch.resources import Resources
 
 # Cuts an image down at once, so that the run's time goes to reading, not arithmetic.
@@ -63,21 +64,22 @@ def images(scratch: Path, count: int = 12_000, side: int = 512) -> None:
 
 
 def clients(scratch: Path) -> None:
-    for count, share in ((20, 1), (200, 1), (1000, 0.1)):
-        settings = f"clients={count}", f"participation={share}", "partition.kind=iid", "rounds=3"
+    """Round 2 is the first that also scores, and reads private state."""
+    words = absolute(sys.argv[2:])
+    for count in [n] if (n := read_overrides(words).get("clients")) else (20, 1000, 10_000):
         outcome = run(
             scratch / str(count),
             "dbe-paper-fashion-mnist",
-            *settings,
-            *absolute(sys.argv[2:]),
+            *("partition.kind=iid", "partition.min_size=1", "rounds=3", *words, f"clients={count}"),
+            until=lambda folder: folder.rounds_done() >= 2,
             memory=proportional,
         )
         work = outcome.median("training_seconds") + outcome.median("evaluation_seconds")
         whole, workers = outcome.median("seconds"), Resources.plan(outcome.folder.config()).workers
         print(
-            f"{count} clients at {share:.0%}: {outcome.peak_bytes / 1e9:.1f} GB, {whole:.1f} s a "
-            f"round, {1000 * (whole - work / workers) / (count * share):.0f} ms of overhead a "
-            f"client, {outcome.seconds:.0f} s in all",
+            f"{count} clients: {outcome.peak_bytes / 1e9:.1f} GB, {whole:.1f} s a round, "
+            f"{1000 * (whole - work / workers) / int(count):.1f} ms of overhead a client, "
+            f"{outcome.seconds:.0f} s to the end of round 2",
             flush=True,
         )
 

@@ -3,7 +3,6 @@
 python benchmarks/speed.py data.path=FASHION [partition.file=SPLIT] [KEY=VALUE]...
 """
 
-import json
 import statistics
 import sys
 import tempfile
@@ -13,27 +12,13 @@ from pathlib import Path
 import psutil
 import torch
 from plain_loop import round_times
-from product import Outcome, absolute, run
+from product import absolute, echo, run
 
 from fl_debias.folders.run import RunFolder
-from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Resources
-from fl_debias.launch.simulation import start_superlink
-from fl_debias.launch.superlink import write_toml
 from fl_debias.preflight import survey
 
 TARGET = 0.85
-
-
-def empty_exchange(product: Outcome, resources: Resources) -> float:
-    out, weights = product.folder.path / "echo.json", product.folder.models / "global.safetensors"
-    with ProcessTree(product.folder.log_file) as tree:
-        start_superlink(tree)
-        values = {"nodes": str(resources.clients), "weights": str(weights), "out": str(out)}
-        command = ["flwr", "run", str(Path(__file__).parent / "echo"), "--stream"]
-        command += ["--run-config", str(write_toml(tree.scratch / "run.toml", values))]
-        tree.start([*command, "--federation-config", resources.federation_config()]).wait()
-    return statistics.median(json.loads(out.read_text()))
 
 
 def has_reached_target(folder: RunFolder) -> bool:
@@ -41,7 +26,7 @@ def has_reached_target(folder: RunFolder) -> bool:
 
 
 def main(scratch: Path, settings: list[str]) -> None:
-    product = run(scratch / "paper", "dbe-paper-fashion-mnist", "rounds=6", *settings)
+    product = run(scratch / "paper", "dbe-paper-fashion-mnist", "rounds=3", *settings)
     config = product.folder.config()
     resources, whole = Resources.plan(config), product.median("seconds")
     compute, evaluation, serialisation = (
@@ -49,7 +34,8 @@ def main(scratch: Path, settings: list[str]) -> None:
         for part in ("training", "evaluation", "serialisation")
     )
     serialisation += product.median("server_serialisation_seconds")
-    outside, empty = whole - compute - evaluation, empty_exchange(product, resources)
+    outside = whole - compute - evaluation
+    empty = statistics.median(echo(product, resources)["seconds"])
     print(
         f"{resources}\na round: {whole:.2f} s = compute {compute:.2f} + evaluation {evaluation:.2f}"
         f" + serialisation {serialisation:.2f} + waiting {outside - serialisation:.2f}\n"

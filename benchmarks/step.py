@@ -15,6 +15,7 @@ from fl_debias.algorithms.registry import client_plugins
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.data.sources import pooled
+from fl_debias.launch.tuning import prepare
 from fl_debias.models.build import build_model
 from fl_debias.preflight import Survey, survey
 
@@ -50,6 +51,7 @@ def stepper(found: Survey, words: list[str]) -> Callable[[], float]:
 
 
 def main(words: list[str]) -> None:
+    prepare()  # as in a worker
     torch.set_num_threads(1)
     found = survey(resolve(PRESET, read_overrides(words)))
     steppers = {name: stepper(found, [*words, *own]) for name, own in CASES.items()}

@@ -24,8 +24,11 @@ def main(grid: Grid, context: Context) -> None:
         time.sleep(0.1)
     weights = load_file(str(context.run_config["weights"]))
     arrays, seconds = ArrayRecord({name: Array(value) for name, value in weights.items()}), []
+    ends = []
     for _ in range(10):
         started = time.perf_counter()
         grid.send_and_receive([Message(RecordDict({"model": arrays}), n, "train") for n in nodes])
         seconds.append(time.perf_counter() - started)
-    Path(str(context.run_config["out"])).write_text(json.dumps(seconds[1:]))
+        ends.append(time.time())
+    times = {"first_reply": ends[0], "seconds": seconds[1:]}
+    Path(str(context.run_config["out"])).write_text(json.dumps(times))

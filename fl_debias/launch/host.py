@@ -13,13 +13,13 @@ from pathlib import Path
 from queue import Queue
 from typing import Any
 
-from fl_debias.launch.preload import preload
+from fl_debias.launch.tuning import prepare
 
 _POLL_SECONDS = 0.03
 
 
 def main(address: str, server_module: str, ray_file: str) -> None:
-    preload("ray", "flwr.simulation.app", server_module)
+    prepare("ray", "flwr.simulation.app", server_module)
     from flwr.server.superlink.fleet.vce import vce_api
     from flwr.simulation.app import run_simulation_process
 

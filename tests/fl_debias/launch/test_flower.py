@@ -78,16 +78,19 @@ def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):
 def test_a_users_own_code_runs_and_a_failure_has_a_true_status(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     own_algorithm, own_model = write_examples(tmp_path)
-    cases = " ".join(own_algorithm + own_model), "train.lr=1e12 train.clip=null"
+    cases = "seed=1", " ".join(own_algorithm + own_model), "train.lr=1e12 train.clip=null"
     small = "rounds=2", "clients=2", "workers=1", "bise.enabled=false", "analysis=false"
     output = Command(
         "compare", "demo", *small, *(f"--case={case}" for case in cases), "--out", "grid"
     ).finish(status=1)
-    assert "1 of 2 runs failed" in output
+    assert "1 of 3 runs failed" in output
     assert "loss diverged" in output
     (folder,) = map(RunFolder, tmp_path.glob("grid/algorithm*/seed-0"))
     twin = finish(RunFolder.create(tmp_path / "twin", folder.config()))
     assert same(weights(folder), weights(twin))
+    logs = [path.read_text() for path in tmp_path.glob("grid/*/*/flower.log")]
+    assert [log.count("warm-up: 1 of 1") for log in logs].count(1) >= 2
+    assert sum("Starting Flower SuperLink" in log for log in logs) == 1
 
 
 def test_plain_flwr_run_uses_the_nodes_present_and_refuses_to_wait_for_more(tmp_path):
@@ -115,9 +118,10 @@ def test_the_bundle_holds_all_the_code_and_no_results(tmp_path):
     assert bundled - {"pyproject.toml", ".info/CONTENT"} == code
 
 
-@pytest.mark.parametrize("module", ["bise_pruning", "fl_debias.cli", "strategies", "clients.app"])
-def test_what_flower_and_the_help_import_does_not_load_torch(module):
-    script = f"import sys, {module}; sys.exit('torch' in sys.modules)"
+def test_what_flower_the_help_and_the_head_start_import_does_not_load_torch():
+    ours = "cli", "commands.apps", "config.layers", "launch.runtime", "launch.tuning"
+    modules = ["bise_pruning", "strategies", "clients.app", *(f"fl_debias.{m}" for m in ours)]
+    script = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
