@@ -1,8 +1,8 @@
 """A Ray worker imports this as it starts, and so is ready when its first order comes."""
 
-from fl_debias.launch.preload import preload
+from fl_debias.launch.tuning import prepare
 
-preload(
+prepare(
     "flwr.simulation.ray_transport.ray_actor",
     "clients.handlers",
     "clients.node.simulated",

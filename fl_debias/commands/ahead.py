@@ -1,24 +1,32 @@
 """Start Flower while a command is still importing torch and checking its settings."""
 
+import gc
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from fl_debias.base.errors import UserError
 
 
-def flower_for(words: Sequence[str]) -> AbstractContextManager[None]:
-    """`words` are the command line's. A wrong guess from them costs only time."""
+@contextmanager
+def head_start(words: Sequence[str]) -> Iterator[None]:
+    """For a process that ends with its command, whose `words` these are."""
     if not words or words[0] not in ("run", "resume", "prune", "compare") or "--help" in words:
-        return nullcontext()
+        yield
+        return
     from fl_debias.commands.apps import APP
+    from fl_debias.launch import tuning
     from fl_debias.launch.runtime import keeping_flower
 
-    return keeping_flower(APP if _simulates_here(words[1:]) else None)
+    with keeping_flower(APP if simulates_here(words[1:]) else None):
+        tuning.prepare("fl_debias.commands.runs")
+        yield
+    gc.freeze()  # or the interpreter would collect several times on its way out
 
 
-def _simulates_here(words: Sequence[str]) -> bool:
+def simulates_here(words: Sequence[str]) -> bool:
+    """A guess, without torch. A wrong one costs only time."""
     from fl_debias.config.layers import read_file, read_overrides
 
     try:
