@@ -1,6 +1,7 @@
 """A round of the DBE paper's recipe beside a plain PyTorch loop, and where its time goes.
 
-python benchmarks/speed.py data.path=FASHION [partition.file=SPLIT] [KEY=VALUE]...
+python benchmarks/speed.py round data.path=FASHION [partition.file=SPLIT] [KEY=VALUE]...
+python benchmarks/speed.py target data.path=FASHION [partition.file=SPLIT]   # the time to 85%
 """
 
 import statistics
@@ -25,7 +26,7 @@ def has_reached_target(folder: RunFolder) -> bool:
     return any(row.get("personalized_accuracy", 0) >= TARGET for row in folder.metrics())
 
 
-def main(scratch: Path, settings: list[str]) -> None:
+def one_round(scratch: Path, settings: list[str]) -> None:
     product = run(scratch / "paper", "dbe-paper-fashion-mnist", "rounds=3", *settings)
     config = product.folder.config()
     resources, whole = Resources.plan(config), product.median("seconds")
@@ -44,15 +45,18 @@ def main(scratch: Path, settings: list[str]) -> None:
         flush=True,
     )
 
-    quick = run(scratch / "quick", "fashion-mnist", *settings, until=has_reached_target)
-    verdict = "reaches" if has_reached_target(quick.folder) else "ends below"
-    print(f"`fashion-mnist` {verdict} {TARGET:.0%} after {quick.seconds:.1f} s", flush=True)
-
     torch.set_num_threads(len(psutil.Process().cpu_affinity() or [0]))
     plain = min(islice(round_times(survey(config)), 2))
     print(f"the plain loop's round: {plain:.2f} s, {plain / whole:.2f} times ours")
 
 
+def to_target(scratch: Path, settings: list[str]) -> None:
+    quick = run(scratch, "fashion-mnist", *settings, until=has_reached_target)
+    verdict = "reaches" if has_reached_target(quick.folder) else "ends below"
+    print(f"`fashion-mnist` {verdict} {TARGET:.0%} after {quick.seconds:.1f} s")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), absolute(sys.argv[1:]))
+        part = {"round": one_round, "target": to_target}[sys.argv[1]]
+        part(Path(temporary), absolute(sys.argv[2:]))

@@ -30,16 +30,26 @@ def is_sparse(outputs):
     return "Pooled" in type(outputs.grad_fn).__name__
 
 
-@given(*[st.integers(1, top) for top in (4, 40, 9, 5, 5, 7, 7)])
+@given(*[st.integers(1, top) for top in (4, 40, 70, 5, 5, 7, 7)])
 def test_the_sparse_backward_pass_equals_pytorchs(batch, ins, outs, rows, columns, down, across):
     layers = block(ins, outs, (rows, columns))
     inputs = torch.randn(batch, ins, rows + down, columns + across, requires_grad=True)
     ours, theirs = training_forward(layers, TrainSettings(), CPU)(inputs), layers(inputs)
     assert is_sparse(ours)
-    assert torch.equal(ours, theirs)
+    torch.testing.assert_close(ours, theirs)
     operands, upstream = [inputs, *layers.parameters()], torch.randn_like(ours)
     gradients = (torch.autograd.grad(outputs, operands, upstream) for outputs in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_nan_spreads_and_inputs_of_the_wrong_shape_are_refused():
+    layers, inputs = block(2, 3, 3), torch.randn(1, 2, 8, 8)
+    fast = training_forward(layers, TrainSettings(), CPU)
+    inputs[0, 0, 0, 0] = torch.nan
+    assert torch.equal(fast(inputs).isnan(), layers(inputs).isnan())
+    for shape in ((1, 3, 8, 8), (1, 2, 3, 8)):
+        with pytest.raises(RuntimeError, match="do not fit"):
+            fast(torch.zeros(shape))
 
 
 def test_a_penalty_on_gradients_still_has_a_gradient():

@@ -21,7 +21,7 @@ def training_forward(
     elif settings.kernels == "cuda-graphs":
         forward = partial(_replay, torch.compile(extractor, mode="reduce-overhead"))
     elif settings.kernels == "auto" and device.type == "cpu" and settings.precision == "float32":
-        forward = _with_sparse_backward(extractor)
+        forward = _with_our_kernels(extractor)
     return forward if settings.precision == "float32" else partial(_in_bfloat16, forward, device)
 
 
@@ -35,7 +35,7 @@ def _in_bfloat16(forward: Forward, device: torch.device, inputs: Tensor) -> Tens
         return forward(inputs).float()
 
 
-def _with_sparse_backward(extractor: nn.Module) -> Forward:
+def _with_our_kernels(extractor: nn.Module) -> Forward:
     if type(extractor) is not nn.Sequential or any(map(_is_hooked, extractor.modules())):
         return extractor
     layers, steps = list(extractor), list[Forward]()

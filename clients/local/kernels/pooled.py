@@ -1,4 +1,4 @@
-"""Convolution, 2 x 2 max-pooling and ReLU, with a sparse backward pass for the CPU.
+"""Convolution, 2 x 2 max-pooling and ReLU, in one forward pass and a sparse backward pass, for the CPU.
 
 Pooling passes a gradient to one output in four, and ReLU blocks some of those. A dense kernel
 multiplies all these zeros. This one skips them.
@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from numba import njit
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.local.kernels.rows import LANES, add_rows
-
-Array = NDArray[Any]
+from clients.local.kernels.windows import Array, convolve_and_pool
 
 
 def pooled_convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
@@ -25,18 +23,20 @@ def pooled_convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
 class _PooledConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        convolved = functional.conv2d(inputs, weight, bias)
-        outputs, winners = functional.max_pool2d_with_indices(convolved, (2, 2))
-        ctx.save_for_backward(inputs, weight, bias, outputs.relu_(), winners)
+        x, w = _channels_last(inputs), _channels_last(weight)
+        if x.shape[3] != w.shape[3] or min(np.subtract(x.shape, w.shape)[1:3]) < 1:
+            raise RuntimeError(f"Inputs {inputs.shape} do not fit a convolution {weight.shape}.")
+        y, ctx.winners = convolve_and_pool(x, w, bias.detach().numpy())
+        ctx.save_for_backward(inputs, weight, bias, outputs := _channels_first(y))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, bias, outputs, winners = ctx.saved_tensors
+        inputs, weight, bias, outputs = ctx.saved_tensors
         if torch.is_grad_enabled():  # a penalty on gradients needs their graph
             return _dense_gradients(gradient, inputs, weight, bias)
-        x, w, y, g, at = map(_channels_last, (inputs, weight, outputs, gradient, winners))
-        dx, dw, db = _gradients(x, w, y, g, at, ctx.needs_input_grad[0])
+        x, w, y, g = map(_channels_last, (inputs, weight, outputs, gradient))
+        dx, dw, db = _gradients(x, w, y, g, ctx.winners, ctx.needs_input_grad[0])
         of_inputs = _channels_first(dx) if ctx.needs_input_grad[0] else None
         return of_inputs, _channels_first(dw), torch.from_numpy(db)
 

@@ -6,37 +6,50 @@ twice as long. The vectors are LLVM's portable ones, so this runs on any CPU.
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-LANES = 8
-_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # it changes no result
+VECTOR, INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+
+
+def unwrapped(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    """An intrinsic's arguments, each array as the address of its data."""
+    return [
+        context.make_array(kind)(context, builder, value).data
+        if isinstance(kind, types.Array)
+        else value
+        for kind, value in zip(signature.args, arguments, strict=True)
+    ]
+
+
+def addresses(builder: Any, array: Any, start: Any, vectors: int) -> list[Any]:
+    element = builder.gep(array, [start])
+    first = builder.bitcast(element, ir.VectorType(array.type.pointee, LANES).as_pointer())
+    return [builder.gep(first, [INDEX(vector)]) for vector in range(vectors)]
+
+
+def spread(builder: Any, value: Any) -> Any:
+    """A vector with the value in every lane."""
+    vector = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INDEX(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(INDEX, LANES)(None))
 
 
 def _adder(vectors: int) -> Any:
     """`add_rows` for a length of so many vectors."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        target, to, source, offset, starts, scales, count = (
-            context.make_array(kind)(context, builder, value).data
-            if isinstance(kind, types.Array)
-            else value
-            for kind, value in zip(signature.args, arguments, strict=True)
-        )
-
-        def addresses(array: Any, start: Any) -> list[Any]:
-            first = builder.bitcast(builder.gep(array, [start]), _VECTOR.as_pointer())
-            return [builder.gep(first, [_INDEX(vector)]) for vector in range(vectors)]
-
-        targets = addresses(target, to)
+        values = unwrapped(context, builder, signature, arguments)
+        target, to, source, offset, starts, scales, count = values
+        targets = addresses(builder, target, to, vectors)
         sums = [cgutils.alloca_once_value(builder, builder.load(at, align=4)) for at in targets]
         with cgutils.for_range(builder, count) as loop:
             start, scale = (builder.load(builder.gep(a, [loop.index])) for a in (starts, scales))
-            scale = builder.insert_element(_VECTOR(None), scale, _INDEX(0))
-            scale = builder.shuffle_vector(scale, scale, ir.VectorType(_INDEX, LANES)(None))
-            for total, at in zip(sums, addresses(source, builder.add(offset, start)), strict=True):
+            scale = spread(builder, scale)
+            row = addresses(builder, source, builder.add(offset, start), vectors)
+            for total, at in zip(sums, row, strict=True):
                 term = builder.fmul(scale, builder.load(at, align=4), flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
         for total, at in zip(sums, targets, strict=True):
