@@ -48,7 +48,7 @@ def run(
         with contextlib.suppress(psutil.Error):
             members = (process, *process.children(recursive=True)) if memory else ()
             peak = max(peak, sum(map(memory, members)) if memory else 0)
-        time.sleep(2 if memory else 0.1)
+        time.sleep(3 if memory else 0.1)
     seconds = time.perf_counter() - started
     if process.poll() is None:
         process.terminate()

@@ -64,13 +64,14 @@ def images(scratch: Path, count: int = 12_000, side: int = 512) -> None:
 
 
 def clients(scratch: Path) -> None:
-    """Round 2 is the first that also scores, and reads private state."""
+    """Round 2 is the first that also scores, and reads private state. There is no warm-up."""
     words = absolute(sys.argv[2:])
     for count in [n] if (n := read_overrides(words).get("clients")) else (20, 1000, 10_000):
         outcome = run(
             scratch / str(count),
             "dbe-paper-fashion-mnist",
-            *("partition.kind=iid", "partition.min_size=1", "rounds=3", *words, f"clients={count}"),
+            *("partition.kind=iid", "partition.min_size=1", "dbe.mean_regularization=false"),
+            *("rounds=3", *words, f"clients={count}"),
             until=lambda folder: folder.rounds_done() >= 2,
             memory=proportional,
         )

@@ -7,7 +7,6 @@ python benchmarks/speed.py target data.path=FASHION [partition.file=SPLIT]   # t
 import statistics
 import sys
 import tempfile
-from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -27,7 +26,7 @@ def has_reached_target(folder: RunFolder) -> bool:
 
 
 def one_round(scratch: Path, settings: list[str]) -> None:
-    product = run(scratch / "paper", "dbe-paper-fashion-mnist", "rounds=3", *settings)
+    product = run(scratch / "paper", "dbe-paper-fashion-mnist", "rounds=2", *settings)
     config = product.folder.config()
     resources, whole = Resources.plan(config), product.median("seconds")
     compute, evaluation, serialisation = (
@@ -46,7 +45,7 @@ def one_round(scratch: Path, settings: list[str]) -> None:
     )
 
     torch.set_num_threads(len(psutil.Process().cpu_affinity() or [0]))
-    plain = min(islice(round_times(survey(config)), 2))
+    plain = next(round_times(survey(config)))
     print(f"the plain loop's round: {plain:.2f} s, {plain / whole:.2f} times ours")
 
 

@@ -11,13 +11,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bise_pruning.samples import Samples
 from clients.local.kernels import pooled
+from clients.local.kernels.changes import model_sums
 from clients.local.kernels.choose import training_forward
 from clients.local.trainer import train_phase
 from fl_debias.algorithms.base import Phase
 from fl_debias.algorithms.dbe import Dbe, DbeSettings
 from fl_debias.algorithms.recipe import TrainSettings
+from fl_debias.base.errors import RunError
 from fl_debias.data.inputs.resident import resident
 from fl_debias.models.small import cnn
+from fl_debias.protocol.averaging import ModelSums
+from fl_debias.protocol.sums import encode
 
 CPU = torch.device("cpu")
 
@@ -113,6 +117,25 @@ def test_each_kernel_runs_and_agrees_with_plain_pytorch(settings, tolerance, use
     assert calls == {used}
     assert error < tolerance
     assert error > 1e-3 or "precision" not in settings
+
+
+@given(st.floats(1e-6, 1), st.integers(-30, 2), st.integers(1, 10_000))
+def test_a_change_in_one_pass_has_the_same_words(share, power, among):
+    mask, counter = torch.tensor([0, -torch.inf]), torch.tensor(3)
+    before = {"w": torch.randn(7, 11).T, "counter": counter, "mask": mask, "b": torch.randn(())}
+    after = before | {"w": before["w"] + 10.0**power * torch.randn(11, 7), "counter": counter + 2}
+    quick, plain = (
+        encode(of(before, after, 0.5, share), ModelSums(before), among)
+        for of in (model_sums, ModelSums.of)
+    )
+    assert torch.equal(quick, plain)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(torch.nan, "NaN"), (1e5, "too large")])
+def test_a_change_in_one_pass_refuses_the_same_values(value, cause):
+    before, after = {"w": torch.zeros(2)}, {"w": torch.tensor([1, value])}
+    with pytest.raises(RunError, match=cause):
+        encode(model_sums(before, after, 0, 1), ModelSums(before), 1000)
 
 
 def test_resident_data_gives_the_same_batches():
