@@ -11,6 +11,7 @@ from clients.node.client import Client, Node
 from clients.node.memory import advice, is_out_of_memory
 from clients.phases import finetune, identifier, scoring, search, startup, training
 from fl_debias.base.errors import RunError, UserError
+from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
 from fl_debias.data.inputs.images import UnreadableImage
 from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
@@ -51,6 +52,7 @@ discloses(OwnUpdate, training.own_update)
 discloses(OwnFigures, scoring.own_figures)
 
 
+@syncing_once()
 def answer(node: Node, order: Order, names: Sequence[str], debug: bool = False) -> Reply:
     """One reply for all these clients. With `debug`, an unexpected exception is passed on."""
     kind, handler = HANDLERS[order.kind]

@@ -10,6 +10,7 @@ import typer
 
 from fl_debias.base.console import plain_console, print_table
 from fl_debias.base.errors import RunError, UserError
+from fl_debias.commands.ahead import head_start
 
 if TYPE_CHECKING:
     from fl_debias.config.model import Config
@@ -262,7 +263,8 @@ def main() -> None:
         if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands
             signal.signal(stop, signal.default_int_handler)
     try:
-        app()
+        with head_start(sys.argv[1:]):
+            app()
     except (UserError, RunError, OSError) as error:
         plain_console(stderr=True).print(f"Error: {error}")
         sys.exit(2 if isinstance(error, UserError) else 1)

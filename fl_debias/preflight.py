@@ -17,6 +17,7 @@ from bise_pruning.samples import Samples
 from bise_pruning.weights import GroupWeights, count_groups
 from fl_debias.base import storage
 from fl_debias.base.console import spreadsheet_text
+from fl_debias.base.devices import gpu_memories
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_extra
 from fl_debias.base.settings import did_you_mean
@@ -79,9 +80,9 @@ def survey(config: Config) -> Survey:
     shards = shards_of(config)
     config = config.model_copy(update={"clients": len(shards)})
     needs_gpu = config.device == "cuda" or config.train.kernels == "cuda-graphs"
-    may_have_gpu = needs_gpu and (torch.cuda.is_available() or "RAY_ADDRESS" in os.environ)
+    may_have_gpu = needs_gpu and ("RAY_ADDRESS" in os.environ or gpu_memories())
     if config.device == "cuda" and not may_have_gpu:
-        raise UserError("device=cuda, but PyTorch finds no GPU.")
+        raise UserError("device=cuda, but PyTorch finds no GPU that it can use.")
     if config.train.kernels == "cuda-graphs" and (config.device == "cpu" or not may_have_gpu):
         raise UserError("train.kernels=cuda-graphs needs a GPU.")
     descriptions = {name: shard.describe() for name, shard in shards.items()}

@@ -59,7 +59,7 @@ class Client:
 
     def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
         """Store this client's own part of a finished stage."""
-        write_tensors(self.folder / "personal" / f"{stage}.safetensors", own)
+        write_tensors(self.folder / "personal" / f"{stage}.safetensors", own, may_wait=True)
 
 
 class Node(Protocol):

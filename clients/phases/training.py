@@ -1,6 +1,7 @@
 """A client's part in the warm-up and in each round of training."""
 
 import time
+from collections.abc import Callable
 
 from clients.local.learner import Learner
 from clients.node.client import Client
@@ -47,8 +48,11 @@ def train(client: Client, request: Train) -> TrainSums:
     if request.keeps_update:
         _keep(client, ClientUpdate(shared, reports))
     share = len(client.data.train) / request.rows
+    sums_of: Callable[..., ModelSums] = ModelSums.of
+    if share < 0.01:  # among so many clients, loading Numba pays
+        from clients.local.kernels.changes import model_sums as sums_of
     return TrainSums(
-        ModelSums.of(request.shared, shared, loss, share),
+        sums_of(request.shared, shared, loss, share),
         ReportSums.of(reports, request.reports, share),
         scores.test,
         scores.personal,

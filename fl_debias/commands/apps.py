@@ -6,5 +6,6 @@ APP = App(
     packages=("bise_pruning", "fl_debias", "strategies", "clients"),
     server="strategies.app:app",
     client="clients.app:app",
+    worker="clients.node.worker",
 )
 EXECUTOR = package_folder("clients") / "node" / "executor.py"

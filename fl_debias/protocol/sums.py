@@ -4,6 +4,7 @@ Integer sums do not depend on order or grouping. So any number of workers, and a
 clients in a message, give the same bits.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Self, TypeVar, get_args
@@ -84,6 +85,17 @@ class Sum:
         return found
 
 
+class Deferred(ABC):
+    """Stands for a tensor of `Changes`, and has a quicker way to its words."""
+
+    @abstractmethod
+    def write(self, words: Tensor, bits: int, limit: int) -> bool:
+        """Whether it could. If not, `values` are encoded."""
+
+    @abstractmethod
+    def values(self) -> Tensor: ...
+
+
 S = TypeVar("S", bound=Sum)
 
 
@@ -103,7 +115,12 @@ def encode(sums: S, layout: S, among: int) -> Tensor:
         raise RunError(f"its reply has a missing or unexpected entry, '{min(odd)}'.")
     vector, done = torch.empty(length(layout), dtype=torch.long), 0
     for name, (like, scale) in expected.items():
-        values = parts[name][0].detach().cpu()
+        if isinstance(values := parts[name][0], Deferred):
+            if values.write(vector[done : done + like.numel()], scale.bits, CAPACITY // among):
+                done += like.numel()
+                continue
+            values = values.values()
+        values = values.detach().cpu()
         if values.shape != like.shape:
             raise RunError(f"'{name}' has shape {list(values.shape)}, not {list(like.shape)}.")
         for word in scale.encode(values.flatten()):

@@ -142,7 +142,8 @@ def test_inferred_bias_without_conflicting_samples_is_refused_before_training(wh
 def test_a_gpu_is_seeded_from_its_first_use(monkeypatch):
     started, seeded = [], []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "init", lambda: started.append(True))
+    monkeypatch.setattr("fl_debias.base.devices._start_cuda", lambda: started.append(True))
+    monkeypatch.setattr("fl_debias.base.devices._keep_to_float32_and_one_order", lambda: None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(started))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "manual_seed", seeded.append)

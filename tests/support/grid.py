@@ -71,7 +71,7 @@ class LocalGrid:
             for index in range(nodes)
         }
         self.intercept = intercept or (lambda message, reply: reply)
-        self.replies = {}
+        self.replies, self.unread = {}, []
 
     def finish(self, folder):
         forget_data()
@@ -84,13 +84,16 @@ class LocalGrid:
     def push_messages(self, messages):
         for message in messages:
             message.metadata.__dict__["_message_id"] = str(uuid.uuid4())
+        self.unread += messages
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, message_ids):
+        while self.unread:
+            message = self.unread.pop(0)
             node = message.metadata.dst_node_id
             context = Context(1, node, self.configs[node], RecordDict(), {})
             if (reply := self.intercept(message, app(message, context))) is not None:
                 self.replies[message.metadata.message_id] = reply
-        return [message.metadata.message_id for message in messages]
-
-    def pull_messages(self, message_ids):
         return [self.replies.pop(id_) for id_ in reversed(message_ids) if id_ in self.replies]
 
 

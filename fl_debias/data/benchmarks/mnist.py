@@ -1,5 +1,7 @@
 """The digit and clothing benchmarks, plain and with planted colours."""
 
+from importlib.metadata import distribution
+
 import numpy as np
 
 from fl_debias.data.benchmarks.idx import read_mnist
@@ -55,17 +57,17 @@ def biased_mnist(settings: DataSettings, rng: np.random.Generator) -> Dataset:
 
 def digits(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     """scikit-learn's 1,797 digits. They are few, so each test digit comes in all ten colours."""
-    from sklearn.datasets import load_digits
-
-    source = load_digits()
-    order = rng.permutation(len(source.target))
+    # Its file is read here, since importing scikit-learn would cost each process over a second.
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    source = np.loadtxt(str(file), delimiter=",")
+    order = rng.permutation(len(source))
     test, train = np.split(order, [max(1, round(len(order) * settings.test))])
     rows = np.concatenate([train, test.repeat(len(COLOURS))])
-    labels = source.target[rows].astype(np.int64)
+    labels = source[rows, -1].astype(np.int64)
     splits = np.where(np.arange(len(rows)) < len(train), Split.TRAIN, Split.TEST)
     colours = plant(labels, splits, settings.rho, rng)
     colours[len(train) :] = np.tile(np.arange(len(COLOURS)), len(test))
-    ink = (source.images[rows] * 255 / 16).round().astype(np.uint8)
+    ink = (source[rows, :-1].reshape(-1, 8, 8) * 255 / 16).round().astype(np.uint8)
     return _on_colours(ink, labels, colours, splits)
 
 
