@@ -9,7 +9,7 @@ import torch
 from bise_pruning.errors import BiseError
 from clients.node.client import Client, Node
 from clients.node.memory import advice, is_out_of_memory
-from clients.phases import finetune, identifier, scoring, search, startup, training
+from clients.phases import finetune, identifier, scoring, search, secure, startup, training
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
@@ -17,10 +17,13 @@ from fl_debias.data.inputs.images import UnreadableImage
 from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
 from fl_debias.protocol.finetune import Finetune
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
+from fl_debias.protocol.masks import request_digest
 from fl_debias.protocol.requests import A, Question, Request
 from fl_debias.protocol.scoring import OwnFigures, Score
 from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
+from fl_debias.protocol.secure import Deal, OfferKey, Unmask
 from fl_debias.protocol.startup import CountGroups, Describe
+from fl_debias.protocol.statistics import Measure
 from fl_debias.protocol.sums import S, encode
 from fl_debias.protocol.training import OwnUpdate, Train, WarmUp
 
@@ -35,6 +38,11 @@ def adds(kind: type[Request[S]], handler: Callable[[Client, Any], S]) -> None:
 def discloses(kind: type[Question[A]], handler: Callable[[Client, Any], A]) -> None:
     HANDLERS[kind.__name__] = kind, handler
 
+
+discloses(OfferKey, secure.offer_key)
+discloses(Deal, secure.deal)
+discloses(Unmask, secure.unmask)
+adds(Measure, startup.measure)
 
 adds(CountGroups, startup.count)
 adds(TrainIdentifier, identifier.train)
@@ -57,14 +65,19 @@ def answer(node: Node, order: Order, names: Sequence[str], debug: bool = False) 
     """One reply for all these clients. With `debug`, an unexpected exception is passed on."""
     kind, handler = HANDLERS[order.kind]
     asked, reply = unpack(kind, order.fields, order.tensors), Reply()
+    digest = request_digest(order, asked) if order.masking else ""
     for name in names:
         try:
             client = node.client(order.briefing, name, has_begun=asked.category != "query")
             torch.set_num_threads(client.config.threads)
+            if is_secure := client.config.privacy.secure:
+                secure.admit(client, order, asked)
             own = handler(client, asked)
             if isinstance(asked, Request):
                 words = encode(own, asked.layout(client.run.schema), order.among)
-                reply.tensors["sums"] = words.add_(reply.tensors.get("sums", 0))
+                sent = secure.mask(client, order, asked, words, digest) if is_secure else words
+                if sent is not None:
+                    reply.tensors["sums"] = sent.add_(reply.tensors.get("sums", 0))
             else:
                 fields, tensors = pack(own)
                 reply.tensors.update(prefixed(str(len(reply.answers)), tensors))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from bise_pruning.gates import GatedModel
+from clients.node.identity import Identity
 from clients.node.store import Store
 from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device
@@ -18,6 +19,7 @@ from fl_debias.models.build import build_model
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.envelopes import Briefing
+from fl_debias.protocol.privacy import FEWEST
 
 
 class Run:
@@ -42,6 +44,8 @@ class Run:
 
 
 class Client:
+    fewest = FEWEST  # clients in a secure sum that it joins
+
     def __init__(self, run: Run, name: str, shard: Shard) -> None:
         self.run, self.config, self.name, self.shard = run, run.config, name, shard
         self.folder = run.state_root / file_name(name)
@@ -53,6 +57,11 @@ class Client:
         if device.type == "cpu" or not resident_bytes(len(self.shard.dataset), schema):
             return data
         return ClientData(*(resident(s, device) for s in (data.train, data.validation, data.test)))
+
+    @property
+    def identity(self) -> Identity | None:
+        """Simulated clients have nobody to prove themselves to."""
+        return None
 
     def seeded(self, *context: str | int) -> AbstractContextManager[None]:
         return seeds.seeded(self.config.seed, self.name, *context)

@@ -10,6 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from clients.node.client import Client, Run
+from clients.node.identity import Identity
+from clients.node.report import write_own_report
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.tensors import Tensors
@@ -19,7 +21,7 @@ from fl_debias.data.dataset import Shard
 from fl_debias.data.site import read_site
 from fl_debias.data.tables.delimited import MissingColumn
 from fl_debias.debiasing.stages import GLOBAL
-from fl_debias.folders.deployment import NodeConfig
+from fl_debias.folders.deployment import NodeConfig, SiteFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.saved import SavedModel
 from fl_debias.protocol.envelopes import Briefing
@@ -42,12 +44,16 @@ class Site(Client):
         if briefing.identity is None:
             raise UserError("it is a real site, and the run is a simulation.")
         self.home = RunFolder(node.state_dir / storage.file_name(briefing.identity))
-        self.edition = briefing.edition
+        self.edition, self.node = briefing.edition, node
         run = Run(briefing, self.home.clients)
         super().__init__(run, node.name, _read(run.config, node))
         if briefing.agreed is None:
             for note in self.shard.dataset.notes:  # they may quote data
                 log.info("%s", note)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(SiteFolder(self.node.folder))
 
     def require_same_data(self, has_begun: bool) -> None:
         """The data is read anew for each message, and other rows would mean other splits."""
@@ -69,6 +75,7 @@ class Site(Client):
         shared.save(home.models / stage)
         super().keep(stage, shared, own, counts)
         home.write_result(stage, {"counts": {key: t.tolist() for key, t in counts.items()}})
+        write_own_report(home, self.name, shared.schema)
 
 
 def _read(config: Config, node: NodeConfig) -> Shard:

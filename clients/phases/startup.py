@@ -1,12 +1,26 @@
 """A client's part in start-up."""
 
 from clients.node.client import Client
+from fl_debias.base.errors import UserError
+from fl_debias.data.tables.cells import category_key
 from fl_debias.preflight import group_counts
 from fl_debias.protocol.startup import CountGroups, Describe, Description, GroupSums
+from fl_debias.protocol.statistics import Measure, StatisticSums, names_only
 
 
 def describe(client: Client, question: Describe) -> Description:
-    return Description(client.name, client.shard.describe())
+    own = client.shard.describe()
+    if not client.config.privacy.secure:
+        return Description(client.name, own)
+    classes = client.config.data.classes
+    if classes and set(map(category_key, own["labels"])) - set(map(category_key, classes)):
+        raise UserError("it has labels outside data.classes.")
+    shown = {"labels": classes or own["labels"], "biases": own["biases"], "sizes": own["sizes"]}
+    return Description(client.name, shown | {"inputs": names_only(own["inputs"])})
+
+
+def measure(client: Client, request: Measure) -> StatisticSums:
+    return request.part(client.shard.describe()["inputs"])
 
 
 def count(client: Client, request: CountGroups) -> GroupSums:

@@ -83,6 +83,10 @@ def deploy(
         _write(folder.path / "fl-debias-site.service", templates.systemd_unit("site"))
         if not folder.node_config.exists():
             _write(folder.node_config, templates.node_config(name))
+    peers = coordinator.sites()
+    for name in peers:
+        if (folder := SiteFolder(out / "sites" / storage.file_name(name))).path.is_dir():
+            folder.write_peers(peers)
     return folders
 
 

@@ -59,11 +59,17 @@ def _check_site(site: SiteFolder) -> None:
         raise UserError(f"Cannot make the state folder {node.state_dir}: {error}") from error
 
 
+def node_values(site: SiteFolder) -> dict[str, str]:
+    """The SuperNode's node config. Paths are absolute, since it has a HOME of its own."""
+    node = site.node()
+    paths = {"data-path": node.data_path, "state-dir": node.state_dir, "folder": site.path}
+    return {"name": node.name} | {key: str(path) for key, path in paths.items()}
+
+
 def _run_site(site: SiteFolder, script: Path, console: Console, tree: ProcessTree) -> None:
     node, port = site.node(), superlink.free_port()
     console.print(f"Site '{node.name}' connects to {site.address()}, with {node.data_path}")
-    # Absolute, since the site's processes have a HOME of their own.
-    values = {"name": node.name, "data-path": str(node.data_path), "state-dir": str(node.state_dir)}
+    values = node_values(site)
     supernode = tree.start(
         [
             *("flower-supernode", "--superlink", site.address()),

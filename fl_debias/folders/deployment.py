@@ -42,10 +42,10 @@ class CoordinatorFolder:
         """Each registered site's public key. A key's comment is its site's name."""
         found = {}
         for path in sorted(self.registry.glob("*.pub")):
-            *key, name = ["", "", *read_text(path, 1 << 16).strip().split(" ", 2)][-3:]
+            name, key = _named_key(read_text(path, 1 << 16))
             if path != self.public_key_file(name):
                 raise UserError(f"{path} was not written by `fl-debias deploy`. Add sites with it.")
-            found[name] = " ".join(key)
+            found[name] = key
         return found
 
 
@@ -56,6 +56,16 @@ class SiteFolder:
         self.node_config = self.path / "node.toml"
         self.authority = self.path / "ca.crt"
         self.key, self.public_key = self.path / "node.key", self.path / "node.pub"
+        self.peers_file = self.path / "peers.txt"
+
+    def peers(self) -> dict[str, str]:
+        """The public key of each site that this one may share a secure sum with, and its own."""
+        lines = read_text(self.peers_file, 1 << 20).splitlines()
+        return dict(_named_key(line) for line in lines if line.strip())
+
+    def write_peers(self, peers: dict[str, str]) -> None:
+        lines = (f"{key} {name}\n" for name, key in sorted(peers.items()))
+        storage.write_bytes(self.peers_file, "".join(lines).encode())
 
     def address(self) -> str:
         return str(storage.read_json(self.settings_file)["address"])
@@ -77,6 +87,7 @@ class NodeConfig:
     name: str
     data_path: Path
     state_dir: Path
+    folder: Path  # with its keys
 
     @classmethod
     def of(cls, values: dict[str, object], base: Path) -> "NodeConfig":
@@ -84,7 +95,14 @@ class NodeConfig:
             if not values.get(key):
                 raise UserError(f"The node config lacks {key}.")
         data, state = (Path(str(values[key])).expanduser() for key in ("data-path", "state-dir"))
-        return cls(str(values["name"]), base / data, base / state)
+        return cls(
+            str(values["name"]), base / data, base / state, base / str(values.get("folder", ""))
+        )
+
+
+def _named_key(line: str) -> tuple[str, str]:
+    *key, name = ["", "", *line.strip().split(" ", 2)][-3:]
+    return name, " ".join(key)
 
 
 def is_listening(port: int) -> bool:

@@ -14,6 +14,25 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class SignedKey:
+    public: str
+    signature: str  # by the site's node key; a simulated client has none
+
+
+@dataclass(frozen=True)
+class Dealt:
+    public: str  # a key that serves one sum
+    sealed: dict[str, str]  # for each client, its shares of the dealer's two secrets
+
+
+@dataclass(frozen=True)
+class Masking:
+    nonce: str
+    clients: list[str]  # in the sum; with none, the work is done and nothing is sent
+    dealt: dict[str, Dealt] = field(default_factory=dict)  # only where some may drop out
+
+
+@dataclass(frozen=True)
 class Briefing:
     """It goes with every order, so that a restarted client needs no catching up."""
 
@@ -22,6 +41,7 @@ class Briefing:
     state_root: str | None = None  # in a simulation: where the clients' disks are
     identity: str | None = None  # on real sites: the run's name on theirs
     edition: int = 0  # how often the run's results were replaced
+    keys: dict[str, SignedKey] = field(default_factory=dict)  # for secure sums
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,7 @@ class Order:
     fields: Json
     tensors: Tensors
     among: int  # how many clients are asked in all
+    masking: Masking | None = None  # for a request of a secure run
 
 
 @dataclass(frozen=True)

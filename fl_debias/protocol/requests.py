@@ -27,6 +27,7 @@ class Request(ABC, Generic[S]):
     """Answered by a sum over the clients."""
 
     category: ClassVar[Category] = "train"
+    incidental: ClassVar[tuple[str, ...]] = ()  # fields that may be left empty, to the same effect
 
     @abstractmethod
     def layout(self, schema: Schema) -> S:
@@ -42,6 +43,7 @@ class Question(ABC, Generic[A]):
 
     category: ClassVar[Category] = "query"
     is_bulky: ClassVar[bool] = False  # a message then holds one client's answer
+    is_safe: ClassVar[bool] = False  # it may be answered under privacy.secure
     answer_type: type[A]
 
     @abstractmethod

@@ -75,6 +75,7 @@ class Sum:
         return replace(self, **changed)
 
     def parts(self) -> dict[str, tuple[Tensor, Scale]]:
+        """By name, so that stored words mean the same when a checkpoint has reordered a model."""
         found = {}
 
         def note(name: str, values: Tensor, scale: Scale) -> Tensor:
@@ -82,7 +83,7 @@ class Sum:
             return values
 
         self.map(note)
-        return found
+        return dict(sorted(found.items()))
 
 
 class Deferred(ABC):
@@ -105,7 +106,13 @@ def zeros(*shape: int) -> Tensor:
 
 
 def length(layout: Sum) -> int:
-    return sum(values.numel() * (1 + scale.is_wide) for values, scale in layout.parts().values())
+    return sum(_lengths(layout).values())
+
+
+def _lengths(layout: Sum) -> dict[str, int]:
+    return {
+        k: values.numel() * (1 + scale.is_wide) for k, (values, scale) in layout.parts().items()
+    }
 
 
 def encode(sums: S, layout: S, among: int) -> Tensor:
@@ -134,12 +141,11 @@ def encode(sums: S, layout: S, among: int) -> Tensor:
 
 def decode(vector: Tensor, layout: S) -> S:
     """Counts come back as int64, and all else as float64."""
-    done = 0
+    lengths = _lengths(layout)
+    words = dict(zip(lengths, vector.split(list(lengths.values())), strict=True))
 
     def take(name: str, like: Tensor, scale: Scale) -> Tensor:
-        nonlocal done
-        start, done = done, done + like.numel() * (1 + scale.is_wide)
-        return scale.decode(*vector[start:done].view(1 + scale.is_wide, *like.shape))
+        return scale.decode(*words[name].view(1 + scale.is_wide, *like.shape))
 
     return layout.map(take)
 

@@ -14,13 +14,17 @@ from fl_debias.protocol.requests import BadReply
 log = logging.getLogger("flwr.fl_debias")
 
 
+def needed(quorum: float, asked: int) -> int:
+    return math.ceil(round(quorum * asked, 6))
+
+
 class Tally:
     def __init__(
         self, what: str, asked: int, quorum: float, accept: Callable[[list[str], Reply], Tensors]
     ) -> None:
         """`accept` checks a reply for those clients, and returns what of it is to be added."""
         self.what, self.asked, self.accept = what, asked, accept
-        self.needed = math.ceil(round(quorum * asked, 6))
+        self.needed = needed(quorum, asked)
         self.heard: list[str] = []
         self.causes: dict[str, str] = {}
         self.total: Tensors = {}

@@ -10,6 +10,8 @@ from clients.app import app
 from fl_debias.base import storage
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
+from fl_debias.deployment.generate import deploy
+from fl_debias.deployment.serve import node_values
 from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import forget_data, with_sites
 from fl_debias.protocol.envelopes import Order, Reply
@@ -108,6 +110,17 @@ class SiteGrid(LocalGrid):
             for index, (name, path) in enumerate(data.items())
         }
         self.names = {node: config["name"] for node, config in self.configs.items()}
+
+    def deploy(self, **options):
+        """Give each site a folder with keys, as `deploy` writes it and `serve` passes it on."""
+        self.folders = deploy("localhost", list(self.names.values()), self.root / "keys", **options)
+        self.serve()
+        return self
+
+    def serve(self):
+        for config in self.configs.values():
+            own = node_values(self.folders[config["name"]])
+            config.update({k: v for k, v in own.items() if k not in ("data-path", "state-dir")})
 
     def state(self, name):
         return self.root / storage.file_name(name)

@@ -1,0 +1,81 @@
+"""Secure sums, after Bonawitz et al. (CCS 2017): what is asked besides the request itself.
+
+Each pair of clients derives a mask that one adds and the other subtracts. Where every client must
+answer, that is all. Where some may drop out, a sum takes three exchanges:
+
+1. `Deal`: each client draws a key for its pairs' masks and a mask of its own, and gives every
+   other client a sealed share of both.
+2. The request, answered under all those masks.
+3. `Unmask`: for each client the server gets the shares of one secret, never of both: its own
+   mask if its reply came, or else its key. So a reply that comes late stays unreadable.
+"""
+
+import re
+from dataclasses import dataclass
+
+from fl_debias.protocol.envelopes import Dealt, SignedKey
+from fl_debias.protocol.requests import BadReply, Question
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str
+    key: SignedKey
+    fewest: int  # clients in any sum that this one joins
+
+
+@dataclass(frozen=True)
+class OfferKey(Question[Offer]):
+    """The client's public key for this run. It comes before all else."""
+
+    answer_type = Offer
+    is_safe = True
+
+    def check(self, answer: Offer) -> None:
+        _require_hex(answer.key.public, 32)
+
+
+@dataclass(frozen=True)
+class Deal(Question[Dealt]):
+    answer_type = Dealt
+    is_safe = True
+
+    nonce: str
+    clients: list[str]
+    threshold: int  # so many shares give a secret back
+
+    def check(self, answer: Dealt) -> None:
+        _require_hex(answer.public, 32)
+        if answer.sealed.keys() != set(self.clients):
+            raise BadReply("its shares are not for the clients that were asked.")
+
+
+@dataclass(frozen=True)
+class Shares:
+    shares: dict[str, str]  # by whose secret it is
+
+
+@dataclass(frozen=True)
+class Unmask(Question[Shares]):
+    answer_type = Shares
+    is_safe = True
+
+    nonce: str
+    heard: list[str]
+    lost: list[str]  # they dealt, and then gave no reply
+
+    def check(self, answer: Shares) -> None:
+        if answer.shares.keys() != {*self.heard, *self.lost}:
+            raise BadReply("its shares are not of the clients that were named.")
+        for share in answer.shares.values():
+            _require_hex(share, 16)
+
+
+def majority(clients: int) -> int:
+    """Two groups of this size overlap, so they cannot be made to give up both secrets."""
+    return clients // 2 + 1
+
+
+def _require_hex(text: str, length: int) -> None:
+    if not re.fullmatch(f"[0-9a-f]{{{2 * length}}}", text):
+        raise BadReply("its key or share cannot be read.")

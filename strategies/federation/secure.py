@@ -1,0 +1,171 @@
+"""The server's side of secure sums. See fl_debias.protocol.secure for the steps."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from torch import Tensor
+
+from fl_debias.base.errors import RunError, UserError
+from fl_debias.base.storage import Json
+from fl_debias.base.tensors import Tensors
+from fl_debias.folders.run import RunFolder
+from fl_debias.protocol import masks
+from fl_debias.protocol.envelopes import Dealt, Masking, Order, Reply
+from fl_debias.protocol.ledger import Entry
+from fl_debias.protocol.privacy import FEWEST
+from fl_debias.protocol.requests import A, BadReply, Question, Request
+from fl_debias.protocol.secure import Deal, Offer, OfferKey, Shares, Unmask, majority
+from fl_debias.protocol.sums import S, length
+from strategies.federation.federation import Federation
+from strategies.federation.journal import Journal, Kept, Lifting
+from strategies.federation.tally import needed
+from strategies.federation.transport import Transport
+
+
+def federate(transport: Transport, folder: RunFolder) -> Federation:
+    return (SecureFederation if folder.config().privacy.secure else Federation)(transport, folder)
+
+
+class SecureFederation(Federation):
+    def __init__(self, transport: Transport, folder: RunFolder) -> None:
+        super().__init__(transport, folder)
+        self._journal, self._fewest = Journal(folder), FEWEST
+
+    def introduce(self, quorum: float | None) -> dict[str, Json]:
+        offers = self._journal.offers()  # for the sites that are away now, and come back
+
+        def note(asked: str, offer: Offer) -> None:
+            self._require_name(asked, offer.name)
+            offers[offer.name] = offer
+
+        self.gather(OfferKey(), self._addresses(), "Start-up", note, quorum)
+        self._journal.keep_offers(offers)
+        self._fewest = max(FEWEST, *(offer.fewest for offer in offers.values()))
+        self._briefing = replace(self._briefing, keys={n: o.key for n, o in offers.items()})
+        return super().introduce(quorum)
+
+    def gather(
+        self,
+        question: Question[A],
+        clients: Sequence[str],
+        what: str,
+        note: Callable[[str, A], None],
+        quorum: float | None = None,
+    ) -> None:
+        if question.is_safe:
+            super().gather(question, clients, what, note, quorum)
+        elif quorum != 0:
+            raise UserError(f"{what} needs each client's own answer, which privacy.secure forbids.")
+
+    def _add(
+        self, request: Request[S], clients: Sequence[str], what: str, quorum: float
+    ) -> tuple[Tensor | None, list[str]]:
+        order = self._order(request, len(clients))
+        with suppress(*() if quorum else (RunError, UserError)):
+            return self._sum(request, order, list(clients), what, quorum)
+        # Nothing depends on this sum, but the clients still need what the request brings them.
+        silent = replace(order, masking=Masking("", []))
+        _, heard = self._ask(silent, request.category, clients, what, 0, lambda *_: {})
+        cause = (
+            "it came too late to be in a secure sum. It has the model, but is not in its figures."
+        )
+        self.folder.record_absences(what, dict.fromkeys(heard, cause))
+        return None, heard
+
+    def _sum(
+        self, request: Request[S], order: Order, clients: list[str], what: str, quorum: float
+    ) -> tuple[Tensor, list[str]]:
+        digest = masks.request_digest(order, request)
+        place = self._journal.place(order, digest, clients, what)
+
+        def finish(kept: Kept) -> tuple[Tensor, list[str]]:
+            if kept.lifting:
+                self._journal.keep(place, kept)
+                kept = self._lifted(kept, kept.lifting, what)
+            try:
+                self._check(request, kept.words, kept.heard, order.among)
+            except BadReply as cause:
+                raise RunError(f"{what}: a reply was damaged, and of the sum: {cause}") from None
+            self._journal.keep(place, kept)
+            return kept.words, kept.heard
+
+        if kept := self._journal.recall(place):
+            with suppress(RunError):  # or else all of those clients can give it anew
+                return finish(kept)
+        threshold = max(self._fewest, majority(len(clients)), needed(quorum, len(clients)))
+        if len(clients) < threshold:
+            raise UserError(f"{what} would be a sum over fewer than {threshold} clients.")
+        for earlier in self._journal.ledger.entries(digest):
+            if set(earlier.clients) <= set(clients):
+                clients, threshold = earlier.clients, len(earlier.clients)
+                what += " (a secure sum that is repeated needs the same clients as before)"
+                break
+        if threshold == len(clients):
+            return finish(self._from_all(request, order, digest, clients, what))
+        return finish(self._from_enough(request, order, digest, clients, what, threshold))
+
+    def _from_all(
+        self, request: Request[S], order: Order, digest: str, clients: list[str], what: str
+    ) -> Kept:
+        # Once it is asked, the request is bound to these clients for good.
+        if away := sorted(set(clients).intersection(self.transport.absent())):
+            raise RunError(f"{what} needs all its clients, and lacks {', '.join(away)}.")
+        masking = Masking(_nonce(), clients)
+        self._journal.ledger.add(digest, Entry(masking.nonce, clients))
+        return Kept(*self._masked(request, replace(order, masking=masking), what, len(clients)))
+
+    def _from_enough(
+        self,
+        request: Request[S],
+        order: Order,
+        digest: str,
+        clients: list[str],
+        what: str,
+        threshold: int,
+    ) -> Kept:
+        deal, dealt = Deal(_nonce(), clients, threshold), dict[str, Dealt]()
+        quorum = threshold / len(clients)
+        self._gather(deal, request.category, clients, what, dealt.__setitem__, quorum)
+        masking = Masking(deal.nonce, [name for name in clients if name in dealt], dealt)
+        order = replace(order, masking=masking)
+        words, heard = self._masked(request, order, what, threshold)
+        self._journal.ledger.add(digest, Entry(deal.nonce, heard))
+        publics = {name: own.public for name, own in dealt.items()}
+        return Kept(words, heard, Lifting(deal, publics, masks.occasion(order, digest)))
+
+    def _masked(
+        self, request: Request[S], order: Order, what: str, threshold: int
+    ) -> tuple[Tensor, list[str]]:
+        assert order.masking is not None
+        size, clients = length(request.layout(self.schema)), order.masking.clients
+
+        def accept(senders: list[str], reply: Reply) -> Tensors:
+            return {"sums": self._words(senders, reply, size)}
+
+        quorum = threshold / len(clients)
+        total, heard = self._ask(order, request.category, clients, what, quorum, accept)
+        return total["sums"], heard
+
+    def _lifted(self, kept: Kept, lifting: Lifting, what: str) -> Kept:
+        """Without the clients' own masks, and those that they shared with the lost ones."""
+        deal, heard, answers = lifting.deal, kept.heard, dict[str, Shares]()
+        lost = [name for name in lifting.publics if name not in heard]
+        quorum = deal.threshold / len(heard)
+        self.gather(Unmask(deal.nonce, heard, lost), heard, what, answers.__setitem__, quorum)
+        holders = list(answers)[: deal.threshold]
+
+        def secret(name: str) -> bytes:
+            shares = {holder: bytes.fromhex(answers[holder].shares[name]) for holder in holders}
+            return masks.combine(shares, deal.clients)
+
+        left = [(secret(name), False) for name in heard]
+        for name in lost:  # its part, had it been nothing but masks
+            peers = {peer: lifting.publics[peer] for peer in heard}
+            left += masks.pair_masks(name, masks.exchange_key(secret(name)), peers)
+        return Kept(masks.add_masks(kept.words, left, lifting.occasion), heard)
+
+
+def _nonce() -> str:
+    return os.urandom(16).hex()
