@@ -9,6 +9,7 @@ import torch
 from bise_pruning.errors import BiseError
 from clients.node.client import Client, Node
 from clients.node.memory import advice, is_out_of_memory
+from clients.node.site import SiteNode
 from clients.phases import finetune, identifier, scoring, search, secure, startup, training
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
@@ -86,6 +87,8 @@ def answer(node: Node, order: Order, names: Sequence[str], debug: bool = False) 
             reply.failures[name] = _known_failure(error, order.kind) or _unexpected(
                 error, name, debug
             )
+    if isinstance(node, SiteNode):
+        node.record(order, reply)
     return reply
 
 

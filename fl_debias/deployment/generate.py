@@ -8,8 +8,9 @@ from pathlib import Path
 
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
+from fl_debias.base.textfiles import read_text
 from fl_debias.deployment import keys, templates
-from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
+from fl_debias.folders.deployment import CoordinatorFolder, Policy, SiteFolder
 
 DEFAULT_PORT = 8443
 MAX_SITES = 200
@@ -45,9 +46,16 @@ class Address:
 
 
 def deploy(
-    host: str, entries: Sequence[str], out: Path, control_port: int | None = None
+    host: str,
+    entries: Sequence[str],
+    out: Path,
+    control_port: int | None = None,
+    private: bool = False,
 ) -> dict[str, SiteFolder]:
-    """Each entry is NAME, or NAME=KEY.pub. Repeated, it adds sites and keeps every site's key."""
+    """Each entry is NAME, or NAME=KEY.pub. Repeated, it adds sites and keeps every site's key.
+
+    With `private`, each site that is named gets a policy, and so does any that is added later.
+    """
     address, sites = Address.parse(host), _read_sites(entries)
     coordinator = CoordinatorFolder(out / "coordinator")
     is_new = not coordinator.settings_file.exists()
@@ -61,9 +69,18 @@ def deploy(
     given = list((registered | {name: key for name, key in sites.items() if key}).values())
     if len(set(given)) < len(given):
         raise UserError("Two sites have the same public key. Each needs its own.")
+    if private and (count := len(registered | sites)) < Policy().min_sites:
+        raise UserError(f"--private needs at least three sites to hide one among, not {count}.")
+    folders = {name: SiteFolder(out / "sites" / storage.file_name(name)) for name in sites}
+    is_private = private or (not is_new and coordinator.is_private())
+    to_guard = [
+        folder
+        for folder in folders.values()
+        if (private and not folder.node().policy if folder.node_config.exists() else is_private)
+    ]
 
     settings = {"address": str(address), "port": address.port, "control_port": control_port}
-    storage.write_json(coordinator.settings_file, settings)
+    storage.write_json(coordinator.settings_file, settings | {"private": is_private})
     if not coordinator.authority.exists():
         keys.make_authority(coordinator.authority, coordinator.authority_key)
     keys.make_server_certificate(
@@ -74,7 +91,6 @@ def deploy(
         coordinator.path / "fl-debias-coordinator.service", templates.systemd_unit("coordinator")
     )
 
-    folders = {name: SiteFolder(out / "sites" / storage.file_name(name)) for name in sites}
     for name, folder in folders.items():
         public_key = sites[name] or registered.get(name) or _own_key(folder)
         coordinator.register(name, public_key)
@@ -83,6 +99,8 @@ def deploy(
         _write(folder.path / "fl-debias-site.service", templates.systemd_unit("site"))
         if not folder.node_config.exists():
             _write(folder.node_config, templates.node_config(name))
+    for folder in to_guard:
+        _write(folder.node_config, read_text(folder.node_config, 1 << 16) + templates.POLICY)
     peers = coordinator.sites()
     for name in peers:
         if (folder := SiteFolder(out / "sites" / storage.file_name(name))).path.is_dir():

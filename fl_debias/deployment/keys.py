@@ -82,6 +82,14 @@ def read_public_key(path: Path) -> str:
     raise UserError(f"{path} is not an ECDSA public key in OpenSSH form. Use `fl-debias keygen`.")
 
 
+def public_half(key_file: Path) -> str:
+    try:
+        key = serialization.load_ssh_private_key(key_file.read_bytes(), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm) as error:
+        raise UserError(f"{key_file} is not a site's private key: {error}") from error
+    return key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+
+
 def require_private(key_file: Path) -> None:
     if not key_file.is_file():
         raise UserError(f"The private key {key_file} is missing.")

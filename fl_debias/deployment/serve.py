@@ -1,6 +1,7 @@
 """`serve`: keep a coordinator's or a site's processes running."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ from rich.console import Console
 
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
-from fl_debias.deployment.keys import require_private
+from fl_debias.deployment.keys import public_half, require_private
 from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 from fl_debias.launch import superlink
 from fl_debias.launch.processes import ProcessTree
@@ -29,6 +30,7 @@ def serve(path: Path, executor: Path, console: Console) -> None:
     attempt: Callable[[ProcessTree], None]
     if (site := SiteFolder(path)).settings_file.is_file():
         _check_site(site)
+        console.print(trust(site))
         attempt = partial(_run_site, site, executor, console)
     elif (coordinator := CoordinatorFolder(path)).settings_file.is_file():
         _check_coordinator(coordinator)
@@ -53,17 +55,45 @@ def _check_site(site: SiteFolder) -> None:
     node = site.node()
     if not node.data_path.exists():
         raise UserError(f"There is no {node.data_path}. Set data-path in {site.node_config}.")
+    if node.policy and node.policy.secure:
+        if not site.peers_file.is_file():
+            raise UserError(f"Secure sums need {site.peers_file}, which `fl-debias deploy` writes.")
+        if site.peers().get(node.name) != public_half(site.key):
+            raise UserError(
+                f"{site.peers_file} does not list this site's own key as '{node.name}'."
+            )
     try:
         node.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot make the state folder {node.state_dir}: {error}") from error
 
 
+def trust(site: SiteFolder) -> str:
+    node = site.node()
+    if node.policy is None:
+        said = (
+            f"This site has no [policy], so it trusts whoever can start a run at {site.address()}: "
+            "it executes their code, with this account's rights. docs/deployment.md says how to "
+            "make it private."
+        )
+    else:
+        sums = f"only secure sums over {node.policy.min_sites} or more sites"
+        sends = sums if node.policy.secure else "plain replies too"
+        said = f"This site runs only its installed code, and sends {sends}."
+    if site.peers_file.is_file():
+        peers = sorted(site.peers().items())
+        fingerprint = hashlib.sha256(json.dumps(peers).encode()).hexdigest()[:32]
+        names = ", ".join(name for name, _ in peers)
+        said += f"\nIts peers are {names}. Each should see this fingerprint: {fingerprint}"
+    return f"{said}\nIt logs what it sends in {node.log_file}"
+
+
 def node_values(site: SiteFolder) -> dict[str, str]:
     """The SuperNode's node config. Paths are absolute, since it has a HOME of its own."""
     node = site.node()
     paths = {"data-path": node.data_path, "state-dir": node.state_dir, "folder": site.path}
-    return {"name": node.name} | {key: str(path) for key, path in paths.items()}
+    policy = {"policy": node.policy.model_dump_json(by_alias=True)} if node.policy else {}
+    return {"name": node.name} | {key: str(path) for key, path in paths.items()} | policy
 
 
 def _run_site(site: SiteFolder, script: Path, console: Console, tree: ProcessTree) -> None:
@@ -72,16 +102,15 @@ def _run_site(site: SiteFolder, script: Path, console: Console, tree: ProcessTre
     values = node_values(site)
     supernode = tree.start(
         [
-            *("flower-supernode", "--superlink", site.address()),
+            *(sys.executable, "-P", str(script), "--superlink", site.address()),
             *("--root-certificates", str(site.authority)),
             *("--auth-supernode-private-key", str(site.key)),
             *("--node-config", str(superlink.write_toml(tree.scratch / "node.toml", values))),
             *("--isolation", "process", "--host", "127.0.0.1", "--port", str(port)),
         ]
     )
-    executor = tree.start([sys.executable, "-P", str(script), f"127.0.0.1:{port}"])
     try:
-        while supernode.poll() is None and executor.poll() is None:
+        while supernode.poll() is None:
             time.sleep(0.5)
     finally:
         # A node that signs off may return at once. Otherwise it is refused for up to a minute.
@@ -120,9 +149,7 @@ def _run_coordinator(coordinator: CoordinatorFolder, console: Console, tree: Pro
     )
     registrar = _Registrar(coordinator, tree, console)
     registrar.follow_registry()
-    proxy = tree.start(
-        [_nginx(), "-p", str(tree.scratch), "-c", str(coordinator.proxy_config), "-e", "stderr"]
-    )
+    proxy = tree.start([_nginx(), "-p", str(tree.scratch), "-c", str(coordinator.proxy_config)])
     console.print(f"The coordinator serves sites on port {coordinator.port('port')}.")
     while link.poll() is None and proxy.poll() is None:
         registrar.follow_registry()

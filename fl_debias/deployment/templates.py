@@ -83,6 +83,16 @@ state-dir = "state"  # private state and finished models: back it up
 """
 
 
+POLICY = """
+# With a policy, this site runs only the code that is installed here, and never the coordinator's.
+[policy]
+secure = true      # refuse a run without privacy.secure=true
+min-sites = 3      # the fewest sites, with this one, in any sum that it joins
+modules = []       # the modules that a run may name as its model, algorithm or data
+transformers = []  # the text models and tokenizers that a run may load here
+"""
+
+
 def systemd_unit(role: str) -> str:
     """`role` is coordinator or site."""
     return f"""\

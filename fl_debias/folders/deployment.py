@@ -1,9 +1,12 @@
 """What a coordinator's folder and a site's folder hold. Both may be moved."""
 
+import json
 import socket
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
@@ -28,6 +31,9 @@ class CoordinatorFolder:
 
     def port(self, name: str) -> int:
         return int(storage.read_json(self.settings_file)[name])
+
+    def is_private(self) -> bool:
+        return bool(storage.read_json(self.settings_file).get("private"))
 
     def is_serving(self) -> bool:
         return is_listening(self.port("control_port"))
@@ -75,9 +81,31 @@ class SiteFolder:
             values = tomllib.loads(read_text(self.node_config, 1 << 16))
         except tomllib.TOMLDecodeError as error:
             raise UserError(f"{self.node_config} is not valid TOML: {error}.") from error
-        if unknown := values.keys() - {"name", "data-path", "state-dir"}:
+        if unknown := values.keys() - {"name", "data-path", "state-dir", "policy"}:
             raise UserError(f"{self.node_config} has the unknown key '{min(unknown)}'.")
+        if "policy" in values:
+            values["policy"] = json.dumps(values["policy"], default=str)
         return NodeConfig.of(values, self.path)
+
+
+class Policy(BaseModel):
+    """A site that has one runs only its installed code."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    secure: bool = True
+    min_sites: int = Field(default=3, ge=3, alias="min-sites")  # in each secure sum, with this one
+    modules: list[str] = []  # each is MODULE, or MODULE:ATTRIBUTE
+    transformers: list[str] = []
+
+    @classmethod
+    def of(cls, text: str) -> "Policy":
+        try:
+            return cls.model_validate(json.loads(text))
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, ("policy", *first["loc"])))
+            raise UserError(f"The node config's {where} is wrong: {first['msg']}.") from None
 
 
 @dataclass(frozen=True)
@@ -88,6 +116,11 @@ class NodeConfig:
     data_path: Path
     state_dir: Path
     folder: Path  # with its keys
+    policy: Policy | None
+
+    @property
+    def log_file(self) -> Path:
+        return self.state_dir / "log.jsonl"
 
     @classmethod
     def of(cls, values: dict[str, object], base: Path) -> "NodeConfig":
@@ -95,8 +128,13 @@ class NodeConfig:
             if not values.get(key):
                 raise UserError(f"The node config lacks {key}.")
         data, state = (Path(str(values[key])).expanduser() for key in ("data-path", "state-dir"))
+        policy = Policy.of(str(values["policy"])) if "policy" in values else None  # as JSON
         return cls(
-            str(values["name"]), base / data, base / state, base / str(values.get("folder", ""))
+            str(values["name"]),
+            base / data,
+            base / state,
+            base / str(values.get("folder", "")),
+            policy,
         )
 
 

@@ -1,7 +1,9 @@
 """Real sites' data, state and absences, through the in-process grid."""
 
+import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 from flwr.app import Error, Message
 from PIL import Image
 
+from clients.node import reading
 from fl_debias import Predictor, load_model
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.commands import runs
@@ -202,11 +205,29 @@ def test_a_site_whose_state_is_gone_is_reported_and_left_out():
     assert not list(grid.state("1").rglob("state-*"))
 
 
-def test_a_site_whose_data_changes_is_reported_and_left_out():
-    grid, folder = hospitals(lambda table: table, "rounds=3")
+@pytest.mark.parametrize(
+    "change",
+    [lambda text: "".join(text.splitlines(True)[:-1]), lambda text: text.replace(",1,", ",2,", 1)],
+    ids=["a row", "one value"],
+)
+def test_a_site_whose_data_changes_is_reported_and_left_out(change):
+    grid, folder = hospitals(lambda table: table, "rounds=3", "bise.enabled=false")
     stopped(grid, folder)
-    Path("east.csv").write_text("".join(Path("east.csv").read_text().splitlines(True)[:-1]))
-    assert "its data has changed" in grid.finish(folder).absences()["east"]["cause"]
+    path, before = Path("east.csv"), os.stat("east.csv")
+    path.write_text(change(path.read_text()))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    Path("north.csv").write_bytes(Path("north.csv").read_bytes())
+    absences = grid.finish(folder).absences()
+    assert list(absences) == ["east"]
+    assert "its data has changed" in absences["east"]["cause"]
+
+
+def test_a_site_reads_its_data_once(monkeypatch):
+    read_site = Mock(wraps=reading.read_site)
+    monkeypatch.setattr(reading, "read_site", read_site)
+    grid, folder = hospitals()
+    grid.finish(folder)
+    assert read_site.call_count == 3
 
 
 def test_a_slow_site_is_not_waited_for_again_until_it_has_answered():

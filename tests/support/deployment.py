@@ -11,11 +11,11 @@ SITES = ("0", "1", "2")
 
 
 class Deployment:
-    def __init__(self, *experiment):
+    def __init__(self, *experiment, private=False):
         self.network = network = Network("coordinator", *SITES)
         self.root, self.services, self.commands = Path.cwd(), {}, []
         self.address = f"{network.addresses['coordinator']}:{network.port}"
-        self.experiment = experiment
+        self.experiment, self.private = experiment, private
 
     def __enter__(self):
         try:
@@ -29,7 +29,9 @@ class Deployment:
         partition = Command("partition", *self.experiment, "--out", "parts")
         Command("keygen", "own").finish()
         ports = (self.address, "--control-port", self.network.other_port)
-        Command("deploy", *ports, "0", "1", "2=own/node.pub").finish()
+        Command(
+            "deploy", *ports, "0", "1", "2=own/node.pub", *["--private"] * self.private
+        ).finish()
         self.serve("coordinator")
         shutil.move("own/node.key", self.folder("2"))
         partition.finish()

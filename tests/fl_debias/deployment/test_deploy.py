@@ -12,8 +12,8 @@ from fl_debias.base.errors import UserError
 from fl_debias.commands.apps import EXECUTOR
 from fl_debias.config.resolve import resolve
 from fl_debias.deployment.generate import deploy, make_site_key
-from fl_debias.deployment.serve import serve
-from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
+from fl_debias.deployment.serve import serve, trust
+from fl_debias.folders.deployment import CoordinatorFolder, Policy, SiteFolder
 from fl_debias.preflight import with_sites
 
 OUT = Path("federation")
@@ -80,9 +80,36 @@ def test_deploying_again_adds_a_site_and_keeps_the_others_working():
     before = files()
     deploy("localhost", ["north", "south"], OUT)
     changed = {path.name for path, content in before.items() if path.read_bytes() != content}
-    assert changed == {"server.crt", "server.key"}
+    assert changed == {"server.crt", "server.key", "peers.txt"}
     config = resolve("demo", {"coordinator": str(OUT / "coordinator")})
     assert (with_sites(config).sites, config.quorum) == (["north", "south"], 0.5)
+
+
+def test_private_upgrades_the_sites_that_it_names_and_holds_for_those_added_later():
+    north = deploy("localhost", ["north", "east", "south"], OUT)["north"]
+    north.node_config.write_text(north.node_config.read_text().replace('"data"', '"visits.csv"'))
+    assert "trusts whoever can start a run at localhost:8443" in trust(north)
+    for _ in range(2):
+        deploy("localhost", ["north", "east"], OUT, private=True)
+    sites = deploy("localhost", ["south", "west"], OUT)
+    assert north.node().data_path.name == "visits.csv"
+    assert north.node().policy == sites["west"].node().policy == Policy()
+    assert sites["south"].node().policy is None
+    assert "only secure sums over 3 or more" in trust(north)
+    assert north.peers() == CoordinatorFolder(OUT / "coordinator").sites()
+
+    def fingerprint(site):
+        return trust(site).splitlines()[1]
+
+    assert fingerprint(north) == fingerprint(sites["west"])
+    north.write_peers(north.peers() | {"east": make_site_key(SiteFolder(Path("own")))})
+    assert fingerprint(north) != fingerprint(sites["west"])
+
+
+def test_two_sites_cannot_be_private():
+    with pytest.raises(UserError, match="at least three sites"):
+        deploy("localhost", ["north", "south"], OUT, private=True)
+    assert not OUT.exists()
 
 
 def test_a_sites_name_stays_text():
@@ -115,9 +142,19 @@ def test_a_mistake_writes_nothing(host, sites, cause):
     assert not OUT.exists()
 
 
+def editing(old, new):
+    return lambda site: site.node_config.write_text(site.node_config.read_text().replace(old, new))
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
+        (editing("secure = true", 'secure = "no"'), "policy.secure is wrong"),
+        (editing("min-sites = 3", "min-sites = 2"), "policy.min-sites is wrong"),
+        (editing("modules =", "module ="), "policy.module is wrong"),
+        (editing("[policy]", "[polcy]"), "unknown key 'polcy'"),
+        (lambda site: site.peers_file.unlink(), "Secure sums need"),
+        (lambda site: site.write_peers({"north": site.peers()["east"]}), "this site's own key"),
         (lambda site: site.key.chmod(0o644), "chmod 600"),
         (lambda site: site.key.unlink(), "is missing"),
         (lambda site: (site.path / "data").rmdir(), "Set data-path"),
@@ -125,7 +162,7 @@ def test_a_mistake_writes_nothing(host, sites, cause):
     ],
 )
 def test_a_site_that_cannot_work_does_not_start(spoil, cause):
-    site = deploy("localhost", ["north"], OUT)["north"]
+    site = deploy("localhost", ["north", "east", "south"], OUT, private=True)["north"]
     (site.path / "data").mkdir()
     spoil(site)
     with pytest.raises(UserError, match=cause):

@@ -14,6 +14,7 @@ from flwr.app import Error, Message
 from fl_debias import load_model
 from fl_debias.commands.apps import APP
 from fl_debias.commands.runs import reopen_to_prune
+from fl_debias.deployment.templates import node_config
 from fl_debias.folders.run import RunFolder
 from fl_debias.launch.environment import flower_environment
 from tests.support.commands import Command
@@ -81,14 +82,15 @@ def assert_the_sites_port_takes_no_run(deployment, tmp_path):
     ]
 
 
-def test_three_sites_train_and_prune_as_the_simulation_does_and_strangers_are_refused(tmp_path):
-    with Deployment("demo", *BRIEF) as deployment:
+def test_three_private_sites_train_and_prune_as_a_simulation_and_strangers_are_refused(tmp_path):
+    with Deployment("demo", *BRIEF, "privacy.secure=true", private=True) as deployment:
         command, folder = deployment.run("run")
-        simulated = run(tmp_path / "simulated", *BRIEF)
+        simulated = run(tmp_path / "simulated", *BRIEF, "privacy.secure=true")
         command.wait_for(folder.rounds_done)
 
         stranger = shutil.copytree(deployment.folder("0"), tmp_path / "stranger")
         (stranger / "node.key").unlink()
+        (stranger / "node.toml").write_text(node_config("0"))
         Command("keygen", stranger).finish()
         refused = deployment.command("serve", stranger, on="0")
         refused.wait_for(lambda: "Trying again" in refused.output())
@@ -100,6 +102,7 @@ def test_three_sites_train_and_prune_as_the_simulation_does_and_strangers_are_re
         assert "fine-tuned" in command.finish()
         assert_equals_simulation(deployment, folder, simulated)
         assert not folder.clients.exists()
+        assert '"masked": true' in (deployment.folder("2") / "state/log.jsonl").read_text()
     assert [command.survivors() for command in deployment.commands if command.survivors()] == []
 
     inputs = torch.randn(5, 3, 8, 8)
