@@ -200,13 +200,16 @@ def deploy(
     control_port: Annotated[
         int | None, typer.Option(help="The SuperLink's, on loopback; by default PORT + 1.")
     ] = None,
+    private: Annotated[
+        bool, typer.Option("--private", help="Sites run only installed code, under secure sums.")
+    ] = False,
 ) -> None:
     """Write a coordinator's folder, and one for each site."""
     from fl_debias.deployment.generate import deploy as write
 
     rows = [
         [name, str(site.path), "in the folder" if site.key.exists() else "the site's own"]
-        for name, site in write(host, sites, out, control_port).items()
+        for name, site in write(host, sites, out, control_port, private).items()
     ]
     print_table(console, [["site", "folder", "private key"], *rows], numbers=False)
     console.print(f"The coordinator's folder is {(out / 'coordinator').resolve()}.")

@@ -15,6 +15,8 @@ from bise_pruning.analysis import find_structure
 from bise_pruning.errors import BiseError
 from bise_pruning.samples import Samples
 from bise_pruning.weights import GroupWeights, count_groups
+from fl_debias.algorithms.base import ServerPlugin
+from fl_debias.algorithms.registry import server_plugins
 from fl_debias.base import storage
 from fl_debias.base.console import spreadsheet_text
 from fl_debias.base.devices import gpu_memories
@@ -30,6 +32,7 @@ from fl_debias.folders.deployment import CoordinatorFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.models.split import SplitModel
+from fl_debias.protocol.privacy import require_crowds
 
 _read: dict[str, Mapping[str, Shard]] = {}
 
@@ -129,6 +132,9 @@ def with_sites(config: Config) -> Config:
         raise UserError(f"clients={config.clients}, but there are {len(sites)} sites.")
     if config.late_clients >= len(sites):
         raise UserError(f"With {len(sites)} sites, and {config.late_clients} late, none can train.")
+    if config.privacy.secure:
+        held_out = len(config.data.holdout)
+        require_crowds(len(sites), held_out, config.late_clients, config.participation)
     return config.model_copy(update={"sites": sites, "clients": len(sites)})
 
 
@@ -141,12 +147,27 @@ def require_runnable(
     if config.tensorboard:
         import_extra("tensorboard", "tensorboard")
     model = build_model(config.model, schema, config.seed)
+    if config.privacy.secure:
+        _require_summable(config, sizes, model)
     if config.debiases:
         validation = sum(sizes[name][1] for name in roles(sizes, config.late_clients).members)
         if config.bise.data_path:
             held = operator_data(config, schema)
             counts, validation = group_counts(held.train, schema), len(held.validation)
         require_prunable(config, schema, model, counts, validation)
+
+
+def _require_summable(
+    config: Config, sizes: Mapping[str, Sequence[int]], model: SplitModel
+) -> None:
+    _, late, held_out = roles(sizes, config.late_clients)
+    require_crowds(len(sizes), len(held_out), len(late), config.participation)
+    for name, plugin in server_plugins(config.algorithm.build(), config.dbe, model).items():
+        if type(plugin).collect is not ServerPlugin.collect:
+            raise UserError(
+                f"The server plug-in '{name}' overrides `collect` to read single updates, which "
+                "privacy.secure hides. Let it override `next_state`, which gets their mean."
+            )
 
 
 def group_counts(samples: Samples, schema: Schema) -> Tensor:

@@ -11,7 +11,7 @@ from fl_debias.debiasing.stages import GLOBAL, Stage, debiasing_stages
 from fl_debias.folders.run import RunFolder
 from fl_debias.report.features import analyse_features
 from fl_debias.report.summary import record_last_round, write_summary
-from strategies.federation.federation import Federation
+from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
 from strategies.phases import finetune, identifier, scoring, search, startup, training
 from strategies.session import Made, Session
@@ -29,7 +29,7 @@ PHASES: dict[str, Callable[[Session, Stage, Made], Made]] = {
 def run_experiment(
     transport: Transport, folder: RunFolder, on_progress: Callable[[], None] = lambda: None
 ) -> None:
-    session = Session(Federation(transport, folder), on_progress)
+    session = Session(federate(transport, folder), on_progress)
     config = session.config
     torch.set_num_threads(config.threads)
     folder.set_status("running")

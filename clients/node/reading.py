@@ -65,7 +65,8 @@ class Reading:
 def _read(config: Config, node: NodeConfig) -> Shard:
     """A reader's error may quote a cell or a file's name, so it stays in this site's log."""
     try:
-        return read_site(config.data, node.data_path, node.state_dir / "cache", config.seed)
+        cache = node.state_dir / "cache"
+        return read_site(config.data, node.data_path, cache, config.seed, node.name)
     except UserError as error:
         log.error("%s", error)
         if isinstance(error, MissingColumn):

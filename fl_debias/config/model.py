@@ -13,6 +13,7 @@ from fl_debias.data.settings import DataSettings, PartitionSettings
 from fl_debias.data.sources import MAX_CLIENTS
 from fl_debias.debiasing.settings import BiseSettings
 from fl_debias.models.build import ModelSettings
+from fl_debias.protocol.privacy import PrivacySettings
 
 # These steer the machinery, and may differ from one sitting of a run to the next.
 OPERATIONAL = ("engine", "workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
@@ -67,6 +68,7 @@ class Config(Settings):
     dbe: DbeSettings = DbeSettings()
     calibration: CalibrationSettings = CalibrationSettings()
     bise: BiseSettings = BiseSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
     @property
     def is_deployed(self) -> bool:

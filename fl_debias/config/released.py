@@ -10,6 +10,7 @@ from typing import Any
 ADDED_SETTINGS: dict[str, Any] = {
     "engine": "flower",
     "goal": "balanced",
+    "privacy.secure": False,
     "data.encoding": None,
     "data.rules": 1,
     **dict.fromkeys(("data.in_memory", "data.group", "data.sheet")),

@@ -1,6 +1,7 @@
 """The mask search: a request for each thing that `bise_pruning.search` needs of a source."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from fl_debias.protocol.sums import Number, Numbers, Sum
 @dataclass(frozen=True)
 class Searching:
     """What every request of the search carries."""
+
+    incidental: ClassVar[tuple[str, ...]] = ("model", "structure")
 
     round: int
     masks: Tensors

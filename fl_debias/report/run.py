@@ -16,6 +16,11 @@ from fl_debias.report.page import Section, write_page
 from fl_debias.report.tables import results_table, scaled
 from fl_debias.report.verdict import verdict
 
+_PRIVACY = {
+    True: "Secure sums: the server saw each client's sizes and the names in its data, and "
+    "otherwise only sums over three or more clients. Each client keeps its own figures.",
+    False: "A plain run: the server could read each client's updates and counts.",
+}
 _CURVES = {
     "accuracy": "global",
     "balanced_accuracy": "global, balanced",
@@ -37,10 +42,11 @@ def write_report(folder: RunFolder, summary: Json) -> None:
         Section("Results", [explanation], table=results_table(summary)),
         *fairness_sections(summary["stages"], results, schema),
         _learning_curves(folder.metrics(), config.participation < 1),
-        _clients(results),
+        *([] if config.privacy.secure else [_clients(results)]),
         *_pruning(folder.result("pruning")),
         *_features(folder.result("analysis"), schema.labels, clients),
         *([Section("Notes on the data", notes)] if (notes := folder.notes()) else []),
+        Section("Privacy", [_PRIVACY[config.privacy.secure], "There is no differential privacy."]),
         Section("Settings", code=folder.config_file.read_text("utf-8")),
     ]
     source = (

@@ -39,6 +39,8 @@ def write_summary(folder: RunFolder, status: str) -> Json:
         "baselines": {name: score for name, score in scores.items() if STAGES[name].is_baseline},
         "warnings": _absences(folder) + _warnings(scores),
     }
+    if config.privacy.secure:
+        summary["privacy"] = {"secure": True}
     storage.write_json(folder.summary_file, summary)
     return summary
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from fl_debias.data.dataset import Array
 
+_FRACTION_BITS = 1074  # every float is a whole number of such steps
+
 
 def moments(values: Array) -> list[float]:
     """The count, mean and variance of the values that are not NaN."""
@@ -15,14 +17,27 @@ def moments(values: Array) -> list[float]:
     return [len(known), float(known.mean()), float(known.var())] if len(known) else [0, 0.0, 0.0]
 
 
+def power_sums(moments: Sequence[float]) -> tuple[int, int, int]:
+    """The count, sum and sum of squares as whole numbers, which add exactly and can be masked."""
+
+    def steps(value: float) -> int:
+        numerator, denominator = value.as_integer_ratio()
+        return numerator << (_FRACTION_BITS + 1 - denominator.bit_length())
+
+    count, mean, variance = int(moments[0]), steps(moments[1]), steps(moments[2])
+    return count, count * mean, count * (mean * mean + (variance << _FRACTION_BITS))
+
+
+def moments_of_sums(count: int, total: int, squares: int) -> list[float]:
+    scale = max(count, 1) << _FRACTION_BITS
+    return [count, total / scale, (count * squares - total * total) / (scale * scale)]
+
+
 def standardisation(clients: Sequence[Sequence[float]]) -> tuple[int, float, float]:
     """The pooled count, mean and standard deviation. A constant column's deviation is 1."""
-    count = int(sum(n for n, _, _ in clients))
-    mean = sum(n * own for n, own, _ in clients) / max(count, 1)
-    deviation = math.sqrt(
-        sum(n * (var + (own - mean) ** 2) for n, own, var in clients) / max(count, 1)
-    )
-    return count, mean, deviation if deviation > 1e-12 * abs(mean) else 1.0
+    count, mean, variance = moments_of_sums(*map(sum, zip(*map(power_sums, clients), strict=True)))
+    deviation = math.sqrt(variance)
+    return int(count), mean, deviation if deviation > 1e-12 * abs(mean) else 1.0
 
 
 def commonest(counts: Counter[str], limit: int) -> list[str]:
