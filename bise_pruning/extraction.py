@@ -1,10 +1,10 @@
 """BISE from start to end, for a model and a data set in one place."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import ValidationError
-from torch import nn
+from torch import Tensor, nn
 
 from bise_pruning.accuracy import measure_accuracy
 from bise_pruning.analysis import find_structure, untraceable
@@ -15,6 +15,7 @@ from bise_pruning.cost import count_macs, count_parameters
 from bise_pruning.endings import Ending, find_ending
 from bise_pruning.errors import BiseError
 from bise_pruning.finetune import finetune as run_finetuning
+from bise_pruning.finetune import recipe_for
 from bise_pruning.gates import GatedModel
 from bise_pruning.identify import predicted_biases, train_identifier
 from bise_pruning.local import LocalSource
@@ -23,6 +24,7 @@ from bise_pruning.progress import Progress
 from bise_pruning.result import Extraction
 from bise_pruning.rows import Keys, Names, Rows, Value, number_biases, read_rows
 from bise_pruning.samples import Samples
+from bise_pruning.sampling import Sampling
 from bise_pruning.search import search_round
 from bise_pruning.settings import FinetuneSettings, SearchSettings
 from bise_pruning.surgery import cut, remove
@@ -39,6 +41,7 @@ def extract(
     validation: Any = None,
     settings: SearchSettings | None = None,
     finetune: FinetuneSettings | bool = False,
+    goal: Literal["balanced", "worst-group"] = "balanced",
     identifier: nn.Module | None = None,
     seed: int = 0,
     inputs: Names = None,
@@ -53,10 +56,11 @@ def extract(
     dicts, whose keys `inputs`, `label` and `bias` name. If it yields (x, label), the predictions
     of `identifier` stand in for the bias; by default that is a fresh copy of the model, trained
     for one epoch. `changes` are fields of `SearchSettings`, such as `steps=600` or
-    `sparsity=0.5`. With `validation`, the best masks on it are kept.
+    `sparsity=0.5`. With `validation`, the best masks on it are kept. The goal `worst-group`
+    fine-tunes, with weights that move towards the groups that do worst.
     """
     settings = _settle(settings, changes, has_validation=validation is not None)
-    tuning = FinetuneSettings() if finetune is True else finetune
+    tuning, follows = recipe_for(model, finetune, goal), goal == "worst-group"
     model, shown = _own_copy(model, bool(tuning)), Progress(progress)
     with torch.random.fork_rng(), torch.enable_grad():
         torch.manual_seed(seed)
@@ -79,7 +83,7 @@ def extract(
                 splits, values = _with_guessed_biases(splits, identifier)
             train, held_out = splits[0], None if validation is None else splits[1]
             sizes = [len(names) for names in values]
-            weights = _weigh(train, classes, values, settings)
+            counts, weights = _weigh(train, classes, values, settings)
 
             gated = GatedModel(model, structure)
             masks = Masks(structure.units, gated.feature_size, sizes, settings).to(gated.device)
@@ -93,7 +97,10 @@ def extract(
         if tuning:
             with ending.as_logits(result := clone(pruned)):
                 steps = shown.over("Fine-tuning", range(tuning.steps))
-                run_finetuning(result, train, weights.of(train.labels, train.biases), tuning, steps)
+                sampling = Sampling.of(counts, weights, tuning)
+                run_finetuning(
+                    result, structure.head, train, sampling, tuning, steps, follows_errors=follows
+                )
 
         shown.say("Scoring")
         limit, accuracy = None if held_out else SCORED_TRAINING_SAMPLES, []
@@ -189,9 +196,9 @@ def _with_guessed_biases(
 
 def _weigh(
     train: Samples, classes: int, values: list[list[Value]], settings: SearchSettings
-) -> GroupWeights:
+) -> tuple[Tensor, GroupWeights]:
     counts = count_groups(train.labels, train.biases, (classes, *map(len, values)))
-    return GroupWeights.from_counts(counts, settings.weighting)
+    return counts, GroupWeights.from_counts(counts, settings.weighting)
 
 
 def _check_labels(ending: Ending, splits: list[Samples]) -> int:

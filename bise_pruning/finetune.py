@@ -9,25 +9,45 @@ from torch.nn import functional
 
 from bise_pruning.calling import device_of, logits_of
 from bise_pruning.errors import BiseError
+from bise_pruning.invariance import contrastive_loss, convolutions, features_into, mixing
 from bise_pruning.samples import Samples, draw
+from bise_pruning.sampling import Sampling
 from bise_pruning.settings import FinetuneSettings
+from bise_pruning.worst_group import count_hits, moved, moves_after
 
 MAX_GRADIENT_NORM = 5.0
 
 
+def recipe_for(
+    model: nn.Module, wanted: FinetuneSettings | bool, goal: str
+) -> FinetuneSettings | None:
+    """What `extract` was asked for. The goal `worst-group` implies fine-tuning."""
+    if goal not in ("balanced", "worst-group"):
+        raise BiseError(f"The goal must be 'balanced' or 'worst-group', not {goal!r}.")
+    if not isinstance(wanted, FinetuneSettings):
+        return FinetuneSettings() if wanted or goal == "worst-group" else None
+    if wanted.mix_statistics and not convolutions(model):
+        raise BiseError("mix_statistics needs a model with a convolution, and this one has none.")
+    return wanted
+
+
 def finetune(
     model: nn.Module,
+    head: str,
     samples: Samples,
-    weights: Tensor,
+    sampling: Sampling,
     settings: FinetuneSettings,
     steps: Iterable[int] | None = None,
+    *,
+    follows_errors: bool = False,
 ) -> float:
     """Train the unfrozen parameters in place, and return the mean loss.
 
     The model's mode is left alone: in eval mode, BatchNorm statistics stay frozen. `steps`
-    picks a stretch of the schedule, for one round of a federation.
+    picks a stretch of the schedule, for one round of a federation. With `follows_errors` the
+    weights move towards the worst groups; in a federation, the server moves them.
     """
-    device = device_of(model)
+    weights = sampling.weights.of(samples.labels, samples.biases)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer: torch.optim.Optimizer
     if settings.optimizer == "adam":
@@ -35,23 +55,42 @@ def finetune(
     else:
         optimizer = torch.optim.SGD(parameters, momentum=0.9)
 
-    losses = []
+    losses, emphasis = [], torch.ones(sampling.counts.shape)
     for step in range(settings.steps) if steps is None else steps:
         decay = (1 + math.cos(math.pi * step / settings.steps)) / 2
         optimizer.param_groups[0]["lr"] = settings.lr * decay
-        indices = draw(weights, settings.batch_size)
-        loss = functional.cross_entropy(
-            logits_of(model, samples.inputs(indices, device)),
-            samples.labels[indices].to(device),
-            label_smoothing=settings.label_smoothing,
-        )
+        loss = _loss(model, head, samples, draw(weights, settings.batch_size), sampling, settings)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
+        if follows_errors and moves_after(step + 1, settings.steps):
+            hits = count_hits(model, samples, sampling.counts)
+            emphasis = moved(emphasis, hits, sampling.counts, settings.group_lr)
+            weights = sampling.emphasised(emphasis).weights.of(samples.labels, samples.biases)
 
     mean_loss = float(torch.stack(losses).mean())
     if not math.isfinite(mean_loss):
         raise BiseError(f"Fine-tuning diverged: the loss is {mean_loss}. Lower its learning rate.")
     return mean_loss
+
+
+def _loss(
+    model: nn.Module,
+    head: str,
+    samples: Samples,
+    indices: Tensor,
+    sampling: Sampling,
+    settings: FinetuneSettings,
+) -> Tensor:
+    device = device_of(model)
+    labels, biases = samples.labels[indices].to(device), samples.biases[indices]
+    with features_into(model.get_submodule(head)) as seen, mixing(model, settings.mix_statistics):
+        logits = logits_of(model, samples.inputs(indices, device))
+    if settings.logit_adjustment:
+        logits = logits + sampling.offsets[tuple(biases.T)].to(logits)
+    loss = functional.cross_entropy(logits, labels, label_smoothing=settings.label_smoothing)
+    if settings.contrast:
+        loss = loss + settings.contrast * contrastive_loss(seen[-1], labels, biases.to(device))
+    return loss

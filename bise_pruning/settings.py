@@ -109,3 +109,13 @@ class FinetuneSettings(Settings):
     """The first step's rate; it falls to zero along a cosine."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """Share of each target that is spread over all classes."""
+    sampling_power: float = Field(default=1.0, ge=0, le=1)
+    """Draw by the weights raised to this power. Below 1, rare samples are repeated less often."""
+    logit_adjustment: float = Field(default=0.0, ge=0)
+    """In the loss, add this times log P(label | bias) among the drawn samples to the logits."""
+    contrast: float = Field(default=0.0, ge=0)
+    """Weight of a loss that draws together the features of one label across bias values."""
+    mix_statistics: float = Field(default=0.0, ge=0, le=1)
+    """Share of the images that take on another's channel statistics after the first convolution."""
+    group_lr: float = Field(default=1.0, gt=0, le=10)
+    """For the goal `worst-group`: a move multiplies a group's weight by exp(this * its error)."""

@@ -16,7 +16,7 @@ from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
 from fl_debias.data.inputs.images import UnreadableImage
 from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
-from fl_debias.protocol.finetune import Finetune
+from fl_debias.protocol.finetune import CountHits, Finetune
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
 from fl_debias.protocol.masks import request_digest
 from fl_debias.protocol.requests import A, Question, Request
@@ -55,6 +55,7 @@ adds(MaskGradient, search.gradient)
 adds(MaskEpoch, search.epoch)
 adds(ValidateMasks, search.validate)
 adds(Finetune, finetune.finetune)
+adds(CountHits, finetune.hits)
 adds(Score, scoring.score)
 discloses(Describe, startup.describe)
 discloses(OwnUpdate, training.own_update)

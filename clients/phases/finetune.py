@@ -1,22 +1,41 @@
 """A client's part in a round of fine-tuning, or of a baseline that retrains."""
 
+from bise_pruning.sampling import Sampling
+from bise_pruning.structure import Plan
 from bise_pruning.surgery import cut
+from bise_pruning.worst_group import count_hits
 from clients.node.client import Client
 from clients.phases.identifier import Groups
-from fl_debias.base.tensors import snapshot
+from fl_debias.base.tensors import Tensors, snapshot
+from fl_debias.data.inputs.augment import augmented
 from fl_debias.debiasing.retraining import recipe_of, retrain
 from fl_debias.debiasing.stages import STAGES
+from fl_debias.models.split import SplitModel
 from fl_debias.protocol.averaging import ModelSums
-from fl_debias.protocol.finetune import Finetune
+from fl_debias.protocol.finetune import CountHits, Finetune, GroupHits
 
 
 def finetune(client: Client, request: Finetune) -> ModelSums:
     stage, groups = STAGES[request.stage], Groups(client, request.counts)
-    model = cut(client.run.skeleton, request.plan).placed(client.run.device)
-    model.load_state_dict(request.trained | request.fixed)
+    model = _model(client, request.plan, request.trained | request.fixed)
     recipe = recipe_of(stage, client.config.bise)
+    sampling = Sampling.of(request.counts, groups.weights, recipe).emphasised(request.emphasis)
+    groups.weights = sampling.weights  # so that its batch and its share follow what is drawn
     recipe = recipe.model_copy(update={"batch_size": groups.batch_size(recipe.batch_size)})
     with client.seeded(request.round, stage.name):
         steps = recipe.steps_of(request.round)
-        loss = retrain(model, stage, groups.data.train, groups.weights, recipe, steps)
+        loss = retrain(model, stage, groups.data.train, sampling, recipe, steps)
     return ModelSums.of(request.trained, snapshot(model), loss, groups.share_of_weight)
+
+
+def hits(client: Client, request: CountHits) -> GroupHits:
+    model, groups = _model(client, request.plan, request.model), Groups(client, request.counts)
+    samples = augmented(groups.data.train, client.config.bise.finetune.augment)
+    with client.seeded(request.round, request.stage, "hits"):
+        return GroupHits(count_hits(model, samples, request.counts))
+
+
+def _model(client: Client, plan: Plan, state: Tensors) -> SplitModel:
+    model = cut(client.run.skeleton, plan).placed(client.run.device)
+    model.load_state_dict(state)
+    return model

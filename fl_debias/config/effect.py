@@ -72,7 +72,11 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     probes = "bise.probe_lr bise.probe_momentum bise.probe_weight_decay bise.probe_epochs"
     yield bise.gamma == 0, probes, "bise.gamma is 0"
     yield bise.where == "federated", "bise.data_path", "bise.where is federated"
-    yield bise.where == "central", "bise.finetune.rounds", "bise.where is central"
+    in_rounds = "bise.finetune.rounds bise.finetune.server_momentum"
+    yield bise.where == "central", in_rounds, "bise.where is central"
+    yield config.goal != "worst-group", "bise.finetune.group_lr", f"goal is {config.goal}"
+    is_flat = config.model.name in ("mlp", "transformer")
+    yield is_flat, "bise.finetune.mix_statistics", f"{model}, which has no convolution"
     yield not config.infers_bias, "bise.identifier_rounds", "the data has bias labels"
     retrained = [stage for stage in debiasing_stages(bise) if stage.phase == "finetune"]
     yield all(s.start for s in retrained), "bise.reweighted_factor", "that baseline is not run"

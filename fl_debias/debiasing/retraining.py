@@ -2,10 +2,11 @@
 
 from bise_pruning.finetune import finetune
 from bise_pruning.samples import Samples
-from bise_pruning.weights import GroupWeights
+from bise_pruning.sampling import Sampling
 from fl_debias.data.inputs.augment import augmented
 from fl_debias.debiasing.settings import BiseSettings, FinetuneStage
 from fl_debias.debiasing.stages import Stage
+from fl_debias.models.modes import train_mode
 from fl_debias.models.split import SplitModel
 
 
@@ -25,14 +26,17 @@ def retrain(
     model: SplitModel,
     stage: Stage,
     samples: Samples,
-    weights: GroupWeights,
+    sampling: Sampling,
     recipe: FinetuneStage,
     steps: range,
+    follows_errors: bool = False,
 ) -> float:
     """Take these of the recipe's steps in place, and return their mean loss."""
     # BatchNorm statistics stay frozen, except in a model that has none yet.
-    model.train(stage.start is None)
+    model.eval()
+    if stage.start is None:
+        train_mode(model)
     if stage.trains == "head":
         model.extractor.requires_grad_(False)
-    chances = weights.of(samples.labels, samples.biases)
-    return finetune(model, augmented(samples, recipe.augment), chances, recipe, steps)
+    samples = augmented(samples, recipe.augment)
+    return finetune(model, "head", samples, sampling, recipe, steps, follows_errors=follows_errors)

@@ -16,6 +16,8 @@ class FinetuneStage(FinetuneSettings):
     """Fine-tune the pruned model."""
     rounds: int = Field(default=30, ge=1)
     """In a federation, the steps are spread over this many rounds."""
+    server_momentum: float = Field(default=0.0, ge=0, lt=1)
+    """Share of the last round's change that the server adds again. For rounds of a few steps."""
     augment: Augmentation = "none"
     """Random changes to the images."""
 

@@ -10,4 +10,14 @@ dbe: {kappa: 0.05}
 bise:
   steps: 150
   reweighted_factor: 2
-  finetune: {steps: 500, rounds: 50, lr: 0.06, augment: affine}
+  finetune:
+    steps: 600
+    rounds: 300
+    server_momentum: 0.85
+    batch_size: 160
+    lr: 0.06
+    augment: affine
+    sampling_power: 0.6
+    logit_adjustment: 1
+    contrast: 0.2
+    mix_statistics: 1

@@ -9,4 +9,11 @@ dbe: {kappa: 0.05}
 bise:
   steps: 80
   gamma: 2
-  finetune: {steps: 150, rounds: 15, lr: 0.03}
+  finetune:
+    steps: 180
+    rounds: 18
+    lr: 0.08
+    sampling_power: 0.6
+    logit_adjustment: 1.25
+    contrast: 0.5
+    mix_statistics: 1

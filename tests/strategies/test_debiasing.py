@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,13 +11,17 @@ import torch
 
 from bise_pruning import finetune, local
 from bise_pruning.masks import Masks
+from bise_pruning.worst_group import moved
 from clients.phases import scoring
 from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device
-from fl_debias.base.errors import UserError
+from fl_debias.base.errors import RunError, UserError
 from fl_debias.folders.checkpoints import Checkpoints
 from fl_debias.preflight import operator_data, survey
-from tests.support.runs import prepare, run, weights
+from fl_debias.protocol.finetune import CountHits, GroupHits
+from fl_debias.protocol.requests import BadReply, Sizes
+from strategies.phases import finetune as server
+from tests.support.runs import finish, prepare, run, same, weights
 
 # Rows by (label, bias) at each client. Conflicting rows weigh three times as much as the others,
 # and most of them are at the smallest client.
@@ -83,15 +88,91 @@ def test_a_federated_epoch_of_one_batch_weighs_the_groups_once(monkeypatch):
     torch.testing.assert_close(logits, found[-1], rtol=1e-4, atol=1e-7)
 
 
+def fine_tuning_changes(*settings):
+    for folder in both("bise.steps=1", *settings):
+        before, after = weights(folder, "pruned"), weights(folder, "finetuned")
+        yield torch.cat([(after[name] - before[name]).flatten() for name in before])
+
+
 def test_a_federated_fine_tuning_step_is_the_central_one(same_rows):
-    federated, central = (
-        torch.cat(
-            [(v - weights(f, "pruned")[k]).flatten() for k, v in weights(f, "finetuned").items()]
-        )
-        for f in both("bise.steps=1", "bise.finetune.lr=1")
-    )
+    federated, central = fine_tuning_changes("bise.finetune.lr=1")
     assert central.abs().max() > 1e-2
     torch.testing.assert_close(federated, central, rtol=1e-4, atol=1e-6)
+
+
+@pytest.fixture
+def expected_batch(monkeypatch):
+    """In place of a random batch: the loss that it has on average, whatever the weights."""
+    chances, cross_entropy = [], finetune.functional.cross_entropy
+
+    def draw(weights, count):
+        chances.append(weights / weights.sum())
+        return torch.arange(len(weights))
+
+    def expected(logits, labels, **options):
+        return cross_entropy(logits, labels, reduction="none", **options) @ chances.pop()
+
+    monkeypatch.setattr(finetune, "draw", draw)
+    monkeypatch.setattr(finetune, "functional", SimpleNamespace(cross_entropy=expected))
+
+
+TEMPERED = "bise.finetune.sampling_power=0.4", "bise.finetune.logit_adjustment=1"
+WORST_GROUP = "goal=worst-group", "bise.finetune.group_lr=3"
+
+
+def test_tempered_and_adjusted_it_is_still_the_central_one(expected_batch):
+    federated, central = fine_tuning_changes(*TEMPERED, "bise.finetune.lr=1")
+    assert central.abs().max() > 1e-2
+    torch.testing.assert_close(federated, central, rtol=1e-4, atol=1e-6)
+
+
+def test_the_weights_move_as_the_central_ones_do(expected_batch, monkeypatch):
+    # A client's momentum starts afresh in each round, so neither side gets any.
+    sgd, moves = torch.optim.SGD, []
+    monkeypatch.setattr(torch.optim, "SGD", lambda given, **k: sgd(given, **k | {"momentum": 0}))
+    for module in (finetune, server):
+        monkeypatch.setattr(module, "moved", lambda *a: moves.append(moved(*a)) or moves[-1])
+    steps = "bise.finetune.steps=3", "bise.finetune.lr=0.3"
+    federated, central = fine_tuning_changes(*TEMPERED, *WORST_GROUP, *steps)
+    assert moves[1].max() > 1.5 * moves[1].min()
+    torch.testing.assert_close(moves[:2], moves[2:])
+    torch.testing.assert_close(federated, central, rtol=1e-4, atol=1e-6)
+
+
+def test_server_momentum_adds_the_last_change_again():
+    state = {"w": torch.tensor(1.0)}
+    for change in (2, 4, 0):
+        before, state["w"] = {"w": state["w"]}, state["w"] + change
+        server._add_momentum(state, before, 0.5)
+    assert state["w"] == 1 + 2 + 5 + 2.5
+
+
+def test_moving_weights_and_momentum_resume_exactly(monkeypatch):
+    words = f"data.path={table()}", *TABLE, *ONE_STEP, *WORST_GROUP, "bise.steps=1"
+    words += "bise.finetune.steps=5", "bise.finetune.server_momentum=0.5"
+    whole, save = run(Path("whole"), *words, preset=None), Checkpoints.save
+
+    def save_and_stop(checkpoints, now):
+        save(checkpoints, now)
+        if (checkpoints.folder.name, now.round) == ("finetuned", 2):
+            raise RunError("stopped")
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+    broken = prepare(Path("broken"), *words, preset=None)
+    with pytest.raises(RunError, match="stopped"):
+        finish(broken)
+    assert same(weights(finish(broken), "finetuned"), weights(whole, "finetuned"))
+    kept = Checkpoints(whole.checkpoints / "finetuned").latest().state
+    assert kept["emphasis"].std() > 0.1
+    assert kept["velocity/head.weight"].any()
+
+
+@pytest.mark.parametrize(("hits", "asked"), [(3, 2), (-1, 2), (0, 6), (0, 5)])
+def test_impossible_hits_are_refused(hits, asked):
+    request = CountHits("finetuned", 1, {}, {}, counts=torch.tensor([[5, 5]]))
+    request.check(GroupHits(torch.tensor([[[2, 0]], [[4, 0]]])), Sizes(4, 0, 0))
+    with pytest.raises(BadReply):
+        request.check(GroupHits(torch.tensor([[[hits, 0]], [[asked, 0]]])), Sizes(4, 0, 0))
 
 
 @pytest.mark.parametrize("labels", ["true", "false"])
