@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bise_pruning.samples import Samples
-from clients.local.kernels import pooled
+from clients.local.kernels import linear, pooled
 from clients.local.kernels.changes import model_sums
 from clients.local.kernels.choose import training_forward
 from clients.local.trainer import train_phase
@@ -172,3 +172,17 @@ def test_no_step_reads_a_value_back_or_waits_for_a_copy(monkeypatch, augment):
     with Copies() as copies, pytest.raises(RuntimeError, match=r"item\(\)"):
         train_phase(phase, samples, recipe, 0.1, {})
     assert (len(steps), copies.blocking) == (8, 2)  # the order and the labels, once
+
+
+@given(st.integers(1, 18), st.integers(1, 15), st.integers(1, 21))
+def test_the_linear_kernel_equals_pytorchs(batch, vectors, outs):
+    layer = nn.Linear(16 * vectors, outs)
+    inputs = torch.randn(batch, 16 * vectors, requires_grad=True)
+    ours, theirs = linear.rectified_linear(layer, inputs), layer(inputs).relu()
+    assert ("Rectified" in type(ours.grad_fn).__name__) == (batch <= linear.LARGEST_BATCH)
+    torch.testing.assert_close(ours, theirs)
+    operands, upstream = [inputs, *layer.parameters()], torch.randn_like(ours)
+    expected = torch.autograd.grad(theirs, operands, upstream)
+    for has_graph in (False, True):
+        found = torch.autograd.grad(ours, operands, upstream, True, create_graph=has_graph)
+        torch.testing.assert_close(found, expected)

@@ -38,13 +38,18 @@ def _in_bfloat16(forward: Forward, device: torch.device, inputs: Tensor) -> Tens
 def _with_our_kernels(extractor: nn.Module) -> Forward:
     if type(extractor) is not nn.Sequential or any(map(_is_hooked, extractor.modules())):
         return extractor
-    layers, steps = list(extractor), list[Forward]()
+    layers, steps, has_numba = list(extractor), list[Forward](), False
     while layers:
         if isinstance(first := layers[0], nn.Conv2d) and _is_pooled_convolution(layers[:3]):
             from clients.local.kernels.pooled import pooled_convolution  # loads Numba
 
             steps.append(partial(pooled_convolution, first))
-            del layers[:3]
+            layers, has_numba = layers[3:], True
+        elif has_numba and isinstance(first, nn.Linear) and _is_rectified_linear(layers[:2]):
+            from clients.local.kernels.linear import rectified_linear  # alone, it would not pay
+
+            steps.append(partial(rectified_linear, first))
+            del layers[:2]
         else:
             steps.append(layers.pop(0))
 
@@ -64,6 +69,13 @@ def _is_pooled_convolution(layers: Sequence[nn.Module]) -> bool:
             nn.ReLU(),
         ]:
             return type(layers[0]) is nn.Conv2d and layers[0].weight.dtype == torch.float32
+    return False
+
+
+def _is_rectified_linear(layers: Sequence[nn.Module]) -> bool:
+    match layers:
+        case [nn.Linear(bias=Tensor()) as linear, nn.ReLU()]:
+            return type(linear) is nn.Linear and linear.in_features % 16 == 0  # whole vectors
     return False
 
 

@@ -1,4 +1,4 @@
-"""Convolution, 2 x 2 max-pooling and ReLU, in one forward pass and a sparse backward pass, for the CPU.
+"""Convolution, 2 x 2 max-pooling and ReLU on a CPU: one forward pass, and a sparse backward one.
 
 Pooling passes a gradient to one output in four, and ReLU blocks some of those. A dense kernel
 multiplies all these zeros. This one skips them.
@@ -12,8 +12,8 @@ from numba import njit
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.local.kernels.rows import LANES, add_rows
-from clients.local.kernels.windows import Array, convolve_and_pool
+from clients.local.kernels.rows import LANES, Array, add_rows, aligned_zeros
+from clients.local.kernels.windows import convolve_and_pool
 
 
 def pooled_convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
@@ -73,8 +73,8 @@ def _gradients(
 
     # Spans are rounded up to whole vectors. The surplus meets zero weights, or is cut off.
     wide = -(-span // LANES) * LANES
-    xs, dx = np.zeros(x.size + LANES, np.float32), np.zeros(x.size + LANES, np.float32)
-    ws, dw = np.zeros(outs * rows * wide, np.float32), np.zeros(outs * rows * wide, np.float32)
+    xs, dx = aligned_zeros(x.size + LANES), aligned_zeros(x.size + LANES)
+    ws, dw = aligned_zeros(outs * rows * wide), aligned_zeros(outs * rows * wide)
     db = np.zeros(outs, np.float32)
     _copy(xs, x.ravel(), 1, x.size, x.size)
     _copy(ws, w.ravel(), outs * rows, wide, span)

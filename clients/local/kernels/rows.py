@@ -6,11 +6,14 @@ twice as long. The vectors are LLVM's portable ones, so this runs on any CPU.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
+Array = NDArray[Any]
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # it changes no result
 VECTOR, INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
 
@@ -65,7 +68,11 @@ def _adder(vectors: int) -> Any:
     return add
 
 
-_add_ten, _add_one = _adder(10), _adder(1)  # ten fit in AVX2's sixteen registers
+_add_ten, _add_four, _add_one = (
+    _adder(10),
+    _adder(4),
+    _adder(1),
+)  # ten fit in AVX2's sixteen registers
 
 
 @njit(inline="always")
@@ -87,6 +94,17 @@ def add_rows(
     while done + 10 * LANES <= length:
         _add_ten(target, to + done, source, offset + done, starts, scales, count)
         done += 10 * LANES
+    while done + 4 * LANES <= length:
+        _add_four(target, to + done, source, offset + done, starts, scales, count)
+        done += 4 * LANES
     while done < length:
         _add_one(target, to + done, source, offset + done, starts, scales, count)
         done += LANES
+
+
+@njit(inline="always")
+def aligned_zeros(size: int) -> Array:
+    """They start a cache line: a vector that straddles two takes twice as long to load."""
+    spare = np.zeros(size + 16, np.float32)
+    first = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[first : first + size]

@@ -10,11 +10,18 @@ from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
-from clients.local.kernels.rows import INDEX, LANES, VECTOR, addresses, spread, unwrapped
+from clients.local.kernels.rows import (
+    INDEX,
+    LANES,
+    VECTOR,
+    Array,
+    addresses,
+    aligned_zeros,
+    spread,
+    unwrapped,
+)
 
-Array = NDArray[Any]
 _OUTS = 2 * LANES  # channels at a time
 _CELLS = LANES // 8  # pooled outputs at a time: with AVX-512 there are registers for two
 
@@ -29,12 +36,11 @@ def convolve_and_pool(x: Array, w: Array, bias: Array) -> tuple[Array, Array]:
     cells, blocks = shape[0] * shape[1] * shape[2], -(-outs // _OUTS)
 
     padded = -(-cells // _CELLS) * _CELLS  # a surplus cell reads the first window
-    corners, places, at = np.zeros(4 * padded, np.int64), np.zeros(4 * padded, np.int32), 0
-    for sample, down, along, rise, step in np.ndindex(*shape, 2, 2):
+    corners, places = np.zeros(4 * padded, np.int64), np.zeros(4 * padded, np.int32)
+    for at, (sample, down, along, rise, step) in enumerate(np.ndindex(*shape, 2, 2)):
         row, column = 2 * down + rise, 2 * along + step
         corners[at] = (sample * height + row) * line + column * channels
         places[at] = row * across + column
-        at += 1
     taps = np.empty(rows * span, np.int64)  # where in a window each weight's input is
     for tap in range(len(taps)):
         taps[tap] = tap // span * line + tap % span
@@ -43,7 +49,8 @@ def convolve_and_pool(x: Array, w: Array, bias: Array) -> tuple[Array, Array]:
     won = np.empty(y.shape, np.int32)
     kernels = w.reshape(outs, len(taps))
     for first in range(0, outs, _OUTS):
-        block = np.zeros((1 + len(taps), _OUTS), np.float32)  # the biases, then each tap's weights
+        # The biases, then each tap's weights.
+        block = aligned_zeros((1 + len(taps)) * _OUTS).reshape(-1, _OUTS)
         for out in range(min(_OUTS, outs - first)):
             block[0, out] = bias[first + out]
             for tap in range(len(taps)):

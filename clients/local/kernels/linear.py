@@ -1,0 +1,89 @@
+"""A linear layer and its ReLU on a CPU, for a batch so small that a BLAS call is mostly set-up.
+
+The weights are read once each way, and the backward pass skips the outputs that ReLU blocked.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor, nn
+
+from clients.local.kernels.rows import Array, add_rows, aligned_zeros
+
+LARGEST_BATCH = 16
+_BLOCK = 8  # rows of weights that stay in the fastest cache together
+
+
+def rectified_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    fits = inputs.dim() == 2 and inputs.shape[1] == layer.in_features
+    if not fits or len(inputs) > LARGEST_BATCH or inputs.dtype != torch.float32:
+        return layer(inputs).relu_()
+    return _RectifiedLinear.apply(inputs, layer.weight, layer.bias)
+
+
+class _RectifiedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        outputs = torch.from_numpy(_outputs(*map(_array, (inputs, weight, bias))))
+        ctx.save_for_backward(inputs, weight, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        inputs, weight, outputs = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a penalty on gradients needs their graph
+            gradient = gradient * (outputs > 0)
+            return gradient @ weight, gradient.T @ inputs, gradient.sum(0)
+        found = _gradients(*map(_array, (inputs, weight, outputs, gradient)))
+        return tuple(map(torch.from_numpy, found))
+
+
+def _array(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.detach().numpy())
+
+
+@njit(cache=True, fastmath={"reassoc", "contract"})
+def _outputs(x: Array, w: Array, bias: Array) -> Array:
+    """Four outputs of two samples at a time. At the edges, the last one is done again."""
+    y, last = np.empty((len(x), len(w)), np.float32), len(w) - 1
+    for o in range(0, len(w), 4):
+        p, q, r = min(o + 1, last), min(o + 2, last), min(o + 3, last)
+        wo, wp, wq, wr = w[o], w[p], w[q], w[r]
+        for a in range(0, len(x), 2):
+            b = min(a + 1, len(x) - 1)
+            xa, xb = x[a], x[b]
+            ao = ap = aq = ar = bo = bp = bq = br = np.float32(0)
+            for k in range(len(xa)):
+                u, v = xa[k], xb[k]
+                ao, ap, aq, ar = ao + u * wo[k], ap + u * wp[k], aq + u * wq[k], ar + u * wr[k]
+                bo, bp, bq, br = bo + v * wo[k], bp + v * wp[k], bq + v * wq[k], br + v * wr[k]
+            y[a, o], y[a, p], y[a, q], y[a, r] = ao, ap, aq, ar
+            y[b, o], y[b, p], y[b, q], y[b, r] = bo, bp, bq, br
+    return np.maximum(y + bias, np.float32(0))
+
+
+@njit(cache=True)
+def _gradients(x: Array, w: Array, y: Array, g: Array) -> tuple[Array, Array, Array]:
+    (batch, width), outs = x.shape, len(w)
+    xs, ws = aligned_zeros(x.size), w.ravel()
+    xs[:] = x.ravel()
+    dx, dw, db = aligned_zeros(x.size), aligned_zeros(w.size), np.zeros(outs, np.float32)
+    starts, scales = np.empty(batch + _BLOCK, np.int64), np.empty(batch + _BLOCK, np.float32)
+    for out in range(outs):
+        live = 0
+        for sample in range(batch):
+            starts[live], scales[live] = sample * width, g[sample, out]
+            live += y[sample, out] > 0
+        db[out] = scales[:live].sum()
+        if live:
+            add_rows(dw, out * width, xs, 0, starts, scales, live, width)
+    for first in range(0, outs, _BLOCK):
+        for sample in range(batch):
+            live = 0
+            for out in range(first, min(first + _BLOCK, outs)):
+                starts[live], scales[live] = out * width, g[sample, out]
+                live += y[sample, out] > 0
+            add_rows(dx, sample * width, ws, 0, starts, scales, live, width)
+    return dx.reshape(x.shape), dw.reshape(w.shape), db
