@@ -97,6 +97,7 @@ class LocalSource:
             return 0.0, 0.0
         correct = self._infer(validation)[0].argmax(dim=1).cpu() == validation.labels
         weights = self.weights.of(validation.labels, validation.biases)
+        weights = weights if self.settings.weigh_validation else torch.ones_like(weights)
         return float(weights[correct].sum()), float(weights.sum())
 
     def mask(self) -> Tensor:

@@ -60,6 +60,8 @@ class SearchSettings(Settings):
     """Round each pruned layer's width to a multiple of this. CPU kernels like 16."""
     select: Literal["last", "best"] = "last"
     """Keep the last masks, or those that score best on validation data."""
+    weigh_validation: bool = True
+    """Score that data with the groups' weights. Turn it off if its groups are equally large."""
 
     @classmethod
     def paper(cls, **changes: Any) -> "SearchSettings":

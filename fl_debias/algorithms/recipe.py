@@ -31,7 +31,7 @@ class TrainSettings(Settings):
     """Skip each epoch's last, partial batch."""
     clip: float | None = Field(default=5.0, gt=0)
     """Largest gradient norm; null for no clipping."""
-    schedule: Literal["constant", "cosine", "steps"] = "constant"
+    schedule: Literal["constant", "cosine", "linear", "steps"] = "constant"
     """How the rate changes over the rounds."""
     milestones: Annotated[list[int], Listed] = []
     """With `steps`: the rounds after which the rate falls tenfold."""
@@ -57,6 +57,8 @@ class TrainSettings(Settings):
         if self.schedule == "cosine":
             first = (self.restart_lr or self.past_rates[-1]) if past else self.lr
             return first * (1 + math.cos(math.pi * (round_ - past - 1) / (rounds - past))) / 2
+        if self.schedule == "linear":
+            return self.lr * (1 - (round_ - 1) / rounds)
         return self.lr * 0.1 ** sum(round_ > milestone for milestone in self.milestones)
 
     def build_optimizer(

@@ -71,6 +71,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield bise.schedule == "epochs", "bise.steps", "bise.schedule is epochs"
     probes = "bise.probe_lr bise.probe_momentum bise.probe_weight_decay bise.probe_epochs"
     yield bise.gamma == 0, probes, "bise.gamma is 0"
+    yield bise.select == "last", "bise.weigh_validation", "bise.select is last"
     yield bise.where == "federated", "bise.data_path", "bise.where is federated"
     in_rounds = "bise.finetune.rounds bise.finetune.server_momentum"
     yield bise.where == "central", in_rounds, "bise.where is central"

@@ -22,6 +22,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "bise.probe_weight_decay": 0.0,
     **dict.fromkeys(("bise.max_rows", "bise.sparsity", "bise.mac_sparsity")),
     "bise.multiple": 1,
+    "bise.weigh_validation": True,
+    "data.balanced_splits": False,
     "data.encoding": None,
     "data.rules": 1,
     **dict.fromkeys(("data.in_memory", "data.group", "data.sheet")),

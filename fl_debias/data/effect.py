@@ -10,6 +10,7 @@ _DATA_SETTINGS = {
     "second_rho": ("multicolor-mnist",),
     "severity": ("corrupted-cifar10",),
     "frost": ("corrupted-cifar10",),
+    "balanced_splits": ("celeba",),
     "label": ("celeba", *LISTED),
     "bias": ("celeba", "datasets", *LISTED),
     "classes": OWN,

@@ -47,6 +47,8 @@ class DataSettings(Settings):
     """Of the corruptions, where Corrupted-CIFAR10 is generated."""
     frost: AbsolutePath | None = None
     """A folder of frost photographs for that; without it, a texture is drawn."""
+    balanced_splits: bool = False
+    """For CelebA: validate and test on equally large groups, as the BISE paper does."""
     label: str | None = None
     """The column to predict."""
     classes: Annotated[list[str], Listed] = []
@@ -93,8 +95,9 @@ class DataSettings(Settings):
     pixel_range: Annotated[list[float], Listed] = []
     """The values of black and white in images that are not 8-bit, such as `0,4095`. In
     simulation they are found from the files."""
-    pixels: Literal["symmetric", "unit", "imagenet", "cifar"] = "symmetric"
-    """Scale pixels to [-1, 1] or [0, 1], or standardise them as for ImageNet or CIFAR."""
+    pixels: Literal["symmetric", "unit", "faint", "imagenet", "cifar"] = "symmetric"
+    """Scale pixels to [-1, 1], [0, 1] or [0, 1/255], or standardise them as for ImageNet or
+    CIFAR."""
     tokenizer: str | None = None
     """A transformers tokenizer; by default the model's. Without one, texts are bags of words."""
     max_tokens: int = Field(default=128, ge=4, le=4096)

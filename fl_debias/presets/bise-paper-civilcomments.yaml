@@ -3,7 +3,7 @@ preset: bise-paper-biased-mnist
 rounds: 10
 data: {name: civilcomments, max_tokens: 220}
 model: {name: transformer, pretrained: google-bert/bert-base-uncased, init: default}
-train: {optimizer: adamw, lr: 1e-5, batch_size: 16, schedule: constant}
+train: {optimizer: adamw, lr: 1e-5, batch_size: 16, schedule: linear}
 bise:
   batch_size: 16
   max_rows: null

@@ -98,6 +98,19 @@ def test_the_best_masks_are_those_that_score_best_on_validation(model):
     assert score(chosen) > 2 * score(seen[-1])
 
 
+def test_validation_data_that_is_balanced_already_can_be_scored_as_it_is(model):
+    structure, (x, y, b) = find_structure(model, X), shortcut_data(400, 0.5, seed=3)
+    masks = Masks(structure.units, 32, [2], SearchSettings(select="best", weigh_validation=False))
+    weights = GroupWeights.from_counts(count_groups(Y, B[:, None], (2, 2)))
+    training, validation = (Samples.from_dataset(d) for d in (DATA, TensorDataset(x, y, b)))
+    gated = GatedModel(model, structure)
+    source = LocalSource(gated, masks, training, weights, validation)
+    assert source.weighted_hits() == (
+        int((copy.deepcopy(model).eval()(x).argmax(1) == y).sum()),
+        400,
+    )
+
+
 def test_the_callers_model_and_generator_are_untouched(model):
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with torch.no_grad():

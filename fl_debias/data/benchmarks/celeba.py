@@ -1,17 +1,21 @@
 """CelebA: one attribute is the label (Blond_Hair) and others are the bias (Male)."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.textfiles import read_text
-from fl_debias.data.dataset import Column, Dataset
+from fl_debias.data.dataset import Array, Column, Dataset, Split
 from fl_debias.data.inputs.images import image_files
 from fl_debias.data.partition.file import read_splits
+from fl_debias.data.partition.splits import group_codes
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.delimited import MAX_BYTES
 from fl_debias.data.tables.table import Table
+
+VALIDATION_SHARE = 0.2  # of the smallest training group, from each group
 
 
 def celeba(settings: DataSettings, rng: np.random.Generator) -> Dataset:
@@ -26,12 +30,30 @@ def celeba(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     folder = root / "img_align_celeba"
     folder = folder / folder.name if (folder / folder.name).is_dir() else folder  # Kaggle's copy
     paths = [folder / name for name in attributes["image"]]
-    return Dataset(
+    dataset = Dataset(
         image_files(paths, settings.image_size or 224, settings.cache),
         _attribute(attributes, settings.label or "Blond_Hair"),
         {name: _attribute(attributes, name) for name in settings.bias or ["Male"]},
-        np.array([split_of[name] for name in attributes["image"]]),
+        official := np.array([split_of[name] for name in attributes["image"]]),
     )
+    return _with_balanced_splits(dataset, official, rng) if settings.balanced_splits else dataset
+
+
+def _with_balanced_splits(dataset: Dataset, official: Array, rng: np.random.Generator) -> Dataset:
+    """Validation rows come from the training split, and test rows from the validation split."""
+    groups, splits = group_codes(dataset), np.full(len(dataset), Split.TRAIN)
+    for source, share, target in (
+        (Split.TRAIN, VALIDATION_SHARE, Split.VALIDATION),
+        (Split.VALIDATION, 1, Split.TEST),
+    ):
+        members = [np.flatnonzero((groups == g) & (official == source)) for g in np.unique(groups)]
+        if not (size := int(share * min(map(len, members)))):
+            where = source.name.lower()
+            raise UserError(f"data.balanced_splits: a group has too few rows in the {where} split.")
+        splits[[rng.choice(rows, size, replace=False) for rows in members]] = target
+    is_used = (official == Split.TRAIN) | (splits == Split.TEST)
+    labels = Column(dataset.labels.names, np.where(is_used, dataset.labels.codes, -1))
+    return replace(dataset, labels=labels, splits=splits)
 
 
 def _attribute(table: Table, name: str) -> Column:

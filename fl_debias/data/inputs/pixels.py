@@ -14,6 +14,7 @@ from fl_debias.data.dataset import Array, Fetch
 SCALINGS = {
     "symmetric": ([0.5], [0.5]),
     "unit": ([0.0], [1.0]),
+    "faint": ([0.0], [255.0]),  # the BISE paper's Multi-Color MNIST is divided by 255 twice
     "imagenet": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
     "cifar": ([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]),
 }

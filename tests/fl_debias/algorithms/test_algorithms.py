@@ -441,3 +441,9 @@ def test_an_algorithm_gives_the_same_through_flowers_messages(tmp_path, name):
     sent = LocalGrid(2).finish(prepare(tmp_path / "sent", *settings))
     assert same(weights(sent), weights(inline))
     assert sent.summary()["stages"] == inline.summary()["stages"]
+
+
+def test_berts_rate_falls_in_a_line_from_epoch_to_epoch():
+    train = resolve("bise-paper-civilcomments", {}).train
+    rates = [train.rate(round_, 10) for round_ in (1, 2, 10)]
+    assert rates == pytest.approx([1e-5, 9e-6, 1e-6])

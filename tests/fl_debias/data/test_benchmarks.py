@@ -9,13 +9,15 @@ import torchvision
 from PIL import Image
 
 from fl_debias.base.errors import UserError
+from fl_debias.config.resolve import resolve
+from fl_debias.data.benchmarks import celeba
 from fl_debias.data.benchmarks.corruptions import NAMES, Corruptions
 from fl_debias.data.benchmarks.idx import read_idx
 from fl_debias.data.benchmarks.mnist import COLOURS, LEFT_COLOURS
 from fl_debias.data.inputs import images
 from fl_debias.data.inputs.pixels import image_encoding
 from fl_debias.data.settings import DataSettings
-from fl_debias.data.sources import read_dataset
+from fl_debias.data.sources import read_dataset, single_shard
 from tests.support import layouts
 
 
@@ -47,6 +49,13 @@ def test_multicolor_mnist_tints_each_half(mnist_folder):
     )
     shares = [(half == dataset.labels.codes)[:500].mean() for half in (left, right)]
     assert shares == pytest.approx([0.98, 0.8], abs=0.01)
+
+
+def test_the_papers_multicolor_mnist_is_divided_by_255_twice(mnist_folder):
+    dataset = read("multicolor-mnist", mnist_folder)
+    scaling = resolve("bise-paper-multicolor-mnist", {}).data.pixels
+    batch = dataset.inputs.encoder(image_encoding([3, 28, 28], scaling))(torch.arange(4))
+    np.testing.assert_allclose(batch.permute(0, 2, 3, 1), pixels(dataset)[:4] / 255**2, rtol=1e-6)
 
 
 def test_no_test_digit_is_a_training_digit():
@@ -173,6 +182,21 @@ def test_celeba(tmp_path, suffix):
     ]
     assert np.bincount(dataset.splits).tolist() == [36, 12, 12]
     assert ((pixels(dataset)[:, 0, 0, 0] > 100) == dataset.labels.codes).all()
+
+
+def test_celeba_with_the_papers_balanced_splits(tmp_path, monkeypatch):
+    settings = DataSettings(
+        name="celeba", path=layouts.celeba(tmp_path), image_size=16, balanced_splits=True
+    )
+    with pytest.raises(UserError, match="too few rows in the train split"):
+        single_shard(settings, seed=0)
+    monkeypatch.setattr(celeba, "VALIDATION_SHARE", 0.7)  # the smallest group has three rows
+    shard = single_shard(settings, seed=0)
+    groups = 2 * shard.dataset.labels.codes + shard.dataset.biases["Male"].codes
+    assert np.bincount(groups[shard.validation]).tolist() == [2, 2, 2, 2]
+    assert np.bincount(groups[shard.test]).tolist() == [1, 1, 1, 1]
+    assert sorted([*shard.train, *shard.validation]) == list(range(36))
+    assert set(shard.test) < set(range(36, 48))
 
 
 def test_civilcomments(tmp_path):
