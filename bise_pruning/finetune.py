@@ -16,6 +16,7 @@ from bise_pruning.settings import FinetuneSettings
 from bise_pruning.worst_group import count_hits, moved, moves_after
 
 MAX_GRADIENT_NORM = 5.0
+MOMENTUM = 0.9
 
 
 def recipe_for(
@@ -53,7 +54,7 @@ def finetune(
     if settings.optimizer == "adam":
         optimizer = torch.optim.Adam(parameters, fused=True)
     else:
-        optimizer = torch.optim.SGD(parameters, momentum=0.9)
+        optimizer = torch.optim.SGD(parameters, momentum=MOMENTUM)
 
     losses, emphasis = [], torch.ones(sampling.counts.shape)
     for step in range(settings.steps) if steps is None else steps:

@@ -128,8 +128,8 @@ def test_tempered_and_adjusted_it_is_still_the_central_one(expected_batch):
 
 def test_the_weights_move_as_the_central_ones_do(expected_batch, monkeypatch):
     # A client's momentum starts afresh in each round, so neither side gets any.
-    sgd, moves = torch.optim.SGD, []
-    monkeypatch.setattr(torch.optim, "SGD", lambda given, **k: sgd(given, **k | {"momentum": 0}))
+    moves = []
+    monkeypatch.setattr(finetune, "MOMENTUM", 0)
     for module in (finetune, server):
         monkeypatch.setattr(module, "moved", lambda *a: moves.append(moved(*a)) or moves[-1])
     steps = "bise.finetune.steps=3", "bise.finetune.lr=0.3"
