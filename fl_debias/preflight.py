@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bise_pruning.analysis import find_structure
+from bise_pruning.budget import Budget
 from bise_pruning.errors import BiseError
 from bise_pruning.samples import Samples
 from bise_pruning.weights import GroupWeights, count_groups
@@ -26,11 +27,13 @@ from fl_debias.base.settings import did_you_mean
 from fl_debias.config.model import Config
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import ClientData, Schema, Shard, natural_order
+from fl_debias.data.inputs.augment import augmented
 from fl_debias.data.settings import LISTED
 from fl_debias.data.sources import pooled, require_holdout, simulate, single_shard
 from fl_debias.folders.deployment import CoordinatorFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
+from fl_debias.models.rehearsal import ROWS, lent_randomness, rehearse
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.privacy import require_crowds
 
@@ -90,14 +93,14 @@ def survey(config: Config) -> Survey:
         raise UserError("train.kernels=cuda-graphs needs a GPU.")
     descriptions = {name: shard.describe() for name, shard in shards.items()}
     schema = agree(descriptions, config.data)
-    counts = {
-        name: group_counts(shard.encode(schema).train, schema) for name, shard in shards.items()
-    }
+    train = {name: shard.encode(schema).train for name, shard in shards.items()}
+    counts = {name: group_counts(samples, schema) for name, samples in train.items()}
     sizes = {name: description["sizes"] for name, description in descriptions.items()}
     members = roles(sizes, config.late_clients).members
     require_runnable(config, schema, sizes, torch.stack([counts[name] for name in members]).sum(0))
 
     notes = list(next(iter(shards.values())).dataset.notes)
+    notes += rehearse_own_code(config, schema, train[members[0]])
     if config.data.has_bias_labels and not config.algorithm.kind.has_global_model:
         notes.append(f"{config.algorithm.name} has no global model to prune, so BISE will not run.")
     return Survey(config, schema, shards, counts, notes)
@@ -157,6 +160,22 @@ def require_runnable(
         require_prunable(config, schema, model, counts, validation)
 
 
+def rehearse_own_code(config: Config, schema: Schema, samples: Samples | None = None) -> list[str]:
+    """A user's model and augmentations, on `samples`, or on made-up inputs without them."""
+    if samples is None:
+        inputs = example_inputs(schema).abs()
+        labels = torch.arange(len(inputs)) % len(schema.labels)
+        samples = Samples(inputs.__getitem__, labels, torch.empty(len(labels), 0))
+    rows = torch.arange(min(len(samples), ROWS))
+    with lent_randomness():
+        for kind in config.train.augment, config.bise.augment, config.bise.finetune.augment:
+            augmented(samples, kind).fetch(rows)
+    if not config.model.is_users:
+        return []
+    model, batch = build_model(config.model, schema, config.seed), samples.fetch(rows)
+    return rehearse(model, config.model, schema, batch, samples.labels[rows], config.debiases)
+
+
 def _require_summable(
     config: Config, sizes: Mapping[str, Sequence[int]], model: SplitModel
 ) -> None:
@@ -180,7 +199,8 @@ def require_prunable(
     if config.bise.select == "best" and validation_rows == 0:
         raise UserError("bise.select=best needs validation data: raise data.validation.")
     try:
-        find_structure(model, example_inputs(schema), "head")
+        structure = find_structure(model, example_inputs(schema), "head")
+        Budget(structure, config.bise).require_reachable()
         if not config.infers_bias:
             GroupWeights.from_counts(counts, config.bise.weighting)
     except BiseError as error:

@@ -18,7 +18,14 @@ from fl_debias.debiasing.stages import GLOBAL
 from fl_debias.folders.run import RunFolder
 from fl_debias.launch.simulation import simulate
 from fl_debias.launch.sites import run_on_sites, serving_coordinator
-from fl_debias.preflight import Survey, forget_data, require_runnable, survey, with_sites
+from fl_debias.preflight import (
+    Survey,
+    forget_data,
+    rehearse_own_code,
+    require_runnable,
+    survey,
+    with_sites,
+)
 
 
 def start(config: Config, out: Path, console: Console) -> RunFolder:
@@ -134,6 +141,7 @@ def _check_again(folder: RunFolder, config: Config) -> None:
         roster = storage.read_json(folder.roster_file)
         schema, counts = Schema(**roster["schema"]), torch.tensor(roster["counts"])
         require_runnable(config, schema, roster["sizes"], counts)
+        rehearse_own_code(config, schema)
 
 
 def _changed(stored: Flat, overrides: Flat, command: str, allowed: tuple[str, ...]) -> Config:

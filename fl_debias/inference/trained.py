@@ -22,7 +22,7 @@ from fl_debias.data.dataset import Column
 from fl_debias.debiasing.stages import stored_stages
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.saved import SavedModel
-from fl_debias.models.split import SplitModel
+from fl_debias.models.split import SplitModel, split
 
 
 def load_model(
@@ -60,7 +60,7 @@ def _load(folder: RunFolder, stage: str | None, client: str | None) -> SplitMode
 
 
 def personalize(
-    model: SplitModel, inputs: Tensor, labels: Tensor, biases: ArrayLike | None = None
+    model: nn.Module, inputs: Tensor, labels: Tensor, biases: ArrayLike | None = None
 ) -> SplitModel:
     """A shared model's copy for a client that joins after training: only its offset is fitted.
 
@@ -69,9 +69,13 @@ def personalize(
     """
     if len(inputs) != len(labels) or len(labels) == 0:
         raise UserError(f"There are {len(inputs)} inputs and {len(labels)} labels.")
+    if isinstance(model, SplitModel):
+        model = copy.deepcopy(model)
+    else:
+        model = split(model, inputs[:2].to(next(model.parameters(), inputs).device))
     if labels.min() < 0 or labels.max() >= (classes := model.head.out_features):
         raise UserError(f"Labels must be from 0 to {model.head.out_features - 1}.")
-    model, labels = copy.deepcopy(model), labels.cpu()
+    labels = labels.cpu()
     balance = None if biases is None else _balance(labels, biases, classes)
     samples = Samples(inputs.__getitem__, labels, torch.empty(len(labels), 0))
     start = torch.zeros(model.head.in_features, device=model.device)

@@ -11,12 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from bise_pruning.analysis import a_third_off, find_structure
-from bise_pruning.budget import Budget
 from bise_pruning.calling import failure, steady
 from bise_pruning.copies import eval_copy
 from bise_pruning.errors import BiseError
 from bise_pruning.gates import GatedModel
-from bise_pruning.settings import SearchSettings
 from bise_pruning.structure import Plan, Structure
 from bise_pruning.surgery import TOLERANCE, difference, remove
 from fl_debias.base import seeds
@@ -43,31 +41,25 @@ def rehearse(
     inputs: Tensor,
     labels: Tensor,
     prunes: bool,
-    search: SearchSettings | None = None,
 ) -> list[str]:
-    """Raises a UserError for what would fail later. Returns notes on what is left as it is.
-
-    With `search`, a size that pruning cannot reach is refused as well.
-    """
+    """Raises a UserError for what would fail later. Returns notes on what is left as it is."""
     rows, cpu = torch.arange(ROWS) % len(inputs), torch.device("cpu")
     inputs, labels = inputs[rows].cpu(), labels[rows].cpu()
     plan: Plan = {}
     notes = [] if model.has_own_head else [_NO_HEAD]
-    with _lent_randomness(), torch.enable_grad():
+    with lent_randomness(), torch.enable_grad():
         with _trying("trained"):
             model = eval_copy(model).placed(cpu)
             _train_step(model, inputs, labels)
         if prunes:
             with _trying("pruned", _WITHOUT_BISE):
                 structure = find_structure(model, example_inputs(schema), "head")
-                Budget(structure, search or SearchSettings()).require_reachable()
                 mask = a_third_off(structure)
                 _search_step(model, structure, inputs)
                 model, plan = remove(model, structure, mask, inputs), structure.plan(mask)
             with _trying("fine-tuned after pruning", _WITHOUT_BISE):
                 _train_step(model, inputs, labels)
-            if settings.is_users:
-                notes += _left_whole(structure)
+            notes += _left_whole(structure)
         with _trying("saved and loaded"):
             _save_and_load(model, SavedModel(settings, schema, _state(model), plan), inputs)
     return notes
@@ -169,7 +161,7 @@ def _trying(done: str, advice: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def _lent_randomness() -> Iterator[None]:
+def lent_randomness() -> Iterator[None]:
     """A user's code may draw from any generator."""
     python, numpy = random.getstate(), np.random.get_state()
     try:

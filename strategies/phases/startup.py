@@ -11,7 +11,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import Schema, natural_order
-from fl_debias.preflight import require_runnable, roles
+from fl_debias.preflight import rehearse_own_code, require_runnable, roles
 from fl_debias.protocol.privacy import require_crowds
 from fl_debias.protocol.requests import Sizes
 from fl_debias.protocol.startup import CountGroups
@@ -52,6 +52,7 @@ def meet(session: Session) -> None:
         session.counts = federation.total(CountGroups(), session.members, "Counting", 1).sums.train
     if config.is_deployed:  # a simulation was checked before it started
         require_runnable(config, schema, sizes, session.counts)
+        rehearse_own_code(config, schema)
 
     now = {"schema": asdict(schema), "sizes": sizes, "counts": session.counts.tolist()}
     if not roster:

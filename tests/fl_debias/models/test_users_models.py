@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from bise_pruning import SearchSettings
 from bise_pruning.calling import steady
 from fl_debias import load_model
 from fl_debias.base import seeds
@@ -169,11 +168,6 @@ def _unsaved_noise(model):
 def test_what_would_fail_later_is_named_at_once(monkeypatch, build, cause):
     with pytest.raises(UserError, match=cause):
         rehearsed(monkeypatch, build)
-
-
-def test_a_size_out_of_reach_is_named_at_once():
-    with pytest.raises(UserError, match=r"mac_sparsity=0\.9 is out of reach"):
-        rehearse(*built("quickstart"), SCHEMA, X, Y, True, SearchSettings(mac_sparsity=0.9))
 
 
 def test_a_run_that_does_not_prune_needs_nothing_to_remove(monkeypatch):
