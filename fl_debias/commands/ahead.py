@@ -8,19 +8,22 @@ from pathlib import Path
 
 from fl_debias.base.errors import UserError
 
+_RUNNING = "run", "resume", "prune", "compare"
+
 
 @contextmanager
 def head_start(words: Sequence[str]) -> Iterator[None]:
     """For a process that ends with its command, whose `words` these are."""
-    if not words or words[0] not in ("run", "resume", "prune", "compare") or "--help" in words:
+    if not words or words[0] not in (*_RUNNING, "check") or "--help" in words:
         yield
         return
     from fl_debias.commands.apps import APP
     from fl_debias.launch import tuning
     from fl_debias.launch.runtime import keeping_flower
 
-    with keeping_flower(APP if simulates_here(words[1:]) else None):
-        tuning.prepare("fl_debias.commands.runs")
+    runs = words[0] in _RUNNING
+    with keeping_flower(APP if runs and simulates_here(words[1:]) else None):
+        tuning.prepare("fl_debias.commands.runs" if runs else "fl_debias.preflight")
         yield
     gc.freeze()  # or the interpreter would collect several times on its way out
 
