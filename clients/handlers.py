@@ -10,7 +10,16 @@ from bise_pruning.errors import BiseError
 from clients.node.client import Client, Node
 from clients.node.memory import advice, is_out_of_memory
 from clients.node.site import SiteNode
-from clients.phases import finetune, identifier, scoring, search, secure, startup, training
+from clients.phases import (
+    finetune,
+    identifier,
+    scoring,
+    search,
+    secure,
+    startup,
+    thresholds,
+    training,
+)
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
@@ -20,12 +29,13 @@ from fl_debias.protocol.finetune import CountHits, Finetune
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
 from fl_debias.protocol.masks import request_digest
 from fl_debias.protocol.requests import A, Question, Request
-from fl_debias.protocol.scoring import OwnFigures, Score
+from fl_debias.protocol.scoring import Choose, CountTestScores, OwnFigures, Score
 from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
 from fl_debias.protocol.secure import Deal, OfferKey, Unmask
 from fl_debias.protocol.startup import CountGroups, Describe
 from fl_debias.protocol.statistics import Measure
 from fl_debias.protocol.sums import S, encode
+from fl_debias.protocol.thresholds import CountTrainingScores
 from fl_debias.protocol.training import OwnUpdate, Train, WarmUp
 
 HANDLERS: dict[str, tuple[type[Any], Callable[[Client, Any], Any]]] = {}
@@ -56,7 +66,10 @@ adds(MaskEpoch, search.epoch)
 adds(ValidateMasks, search.validate)
 adds(Finetune, finetune.finetune)
 adds(CountHits, finetune.hits)
+adds(CountTrainingScores, thresholds.count)
 adds(Score, scoring.score)
+adds(CountTestScores, scoring.count_scores)
+discloses(Choose, scoring.choose)
 discloses(Describe, startup.describe)
 discloses(OwnUpdate, training.own_update)
 discloses(OwnFigures, scoring.own_figures)

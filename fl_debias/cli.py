@@ -30,7 +30,7 @@ Experiment = Annotated[
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Stage = Annotated[
-    str | None, typer.Option(help="global, pruned or finetuned; by default the last.")
+    str | None, typer.Option(help="Such as global or pruned; by default the one that was chosen.")
 ]
 Client = Annotated[str | None, typer.Option(help="This client's own model, not the shared one.")]
 Out = Annotated[Path | None, typer.Option(help="By default, a new folder under runs/.")]

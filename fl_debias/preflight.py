@@ -33,6 +33,7 @@ from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.privacy import require_crowds
+from fl_debias.scores.offsets import require_thresholdable
 
 _read: dict[str, Mapping[str, Shard]] = {}
 
@@ -146,6 +147,8 @@ def require_runnable(
         raise UserError("The data is too small to hold out a test set.")
     if config.tensorboard:
         import_extra("tensorboard", "tensorboard")
+    if config.thresholds:
+        require_thresholdable(schema)
     model = build_model(config.model, schema, config.seed)
     if config.privacy.secure:
         _require_summable(config, sizes, model)

@@ -7,13 +7,13 @@ import torch
 
 from bise_pruning.errors import BiseError
 from fl_debias.base.errors import RunError, UserError
-from fl_debias.debiasing.stages import GLOBAL, Stage, debiasing_stages
+from fl_debias.debiasing.stages import GLOBAL, Stage, later_stages
 from fl_debias.folders.run import RunFolder
 from fl_debias.report.features import analyse_features
 from fl_debias.report.summary import record_last_round, write_summary
 from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
-from strategies.phases import finetune, identifier, scoring, search, startup, training
+from strategies.phases import finetune, identifier, scoring, search, startup, thresholds, training
 from strategies.session import Made, Session
 
 # Each makes a stage's model from the one that the stage starts with.
@@ -23,6 +23,7 @@ PHASES: dict[str, Callable[[Session, Stage, Made], Made]] = {
     "random": search.prune_at_random,
     "magnitude": search.prune_by_magnitude,
     "finetune": finetune.finetune,
+    "thresholds": thresholds.fit,
 }
 
 
@@ -39,10 +40,11 @@ def run_experiment(
 
     _make(session, GLOBAL)
     record_last_round(folder, session.metrics)
-    if config.debiases:
+    if later := later_stages(config.bise if config.debiases else None, config.thresholds):
         write_summary(folder, "running")
-        for stage in debiasing_stages(config.bise):
+        for stage in later:
             _make(session, stage)
+    scoring.settle_choice(session)
     _analyse(session)
 
     from fl_debias.report.run import write_report  # matplotlib need not delay the first round

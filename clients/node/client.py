@@ -10,7 +10,7 @@ from clients.node.identity import Identity
 from clients.node.store import Store
 from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device
-from fl_debias.base.storage import file_name, write_tensors
+from fl_debias.base.storage import Json, file_name, write_tensors
 from fl_debias.base.tensors import Tensors
 from fl_debias.config.model import Config
 from fl_debias.data.dataset import ClientData, Schema, Shard
@@ -66,9 +66,12 @@ class Client:
     def seeded(self, *context: str | int) -> AbstractContextManager[None]:
         return seeds.seeded(self.config.seed, self.name, *context)
 
-    def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
+    def keep(self, stage: str, shared: SavedModel, own: Tensors, result: Json) -> None:
         """Store this client's own part of a finished stage."""
         write_tensors(self.folder / "personal" / f"{stage}.safetensors", own, may_wait=True)
+
+    def use_by_default(self, stage: str) -> None:
+        """A simulated client's models are opened through the server's folder, which knows."""
 
 
 class Node(Protocol):

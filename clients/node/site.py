@@ -68,7 +68,7 @@ class Site(Client):
     def identity(self) -> Identity:
         return Identity(SiteFolder(self.node.folder))
 
-    def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
+    def keep(self, stage: str, shared: SavedModel, own: Tensors, result: storage.Json) -> None:
         home, marker = self.home, self.home.path / "edition.json"
         if marker.exists() and storage.read_json(marker)["edition"] != self.edition:
             home.archive(keep_global=stage != GLOBAL.name)
@@ -77,6 +77,10 @@ class Site(Client):
         storage.write_json(home.roster_file, {"schema": asdict(shared.schema), "sizes": sizes})
         storage.write_bytes(home.config_file, to_yaml(self.config).encode())
         shared.save(home.models / stage)
-        super().keep(stage, shared, own, counts)
-        home.write_result(stage, {"counts": {key: t.tolist() for key, t in counts.items()}})
+        super().keep(stage, shared, own, result)
+        home.write_result(stage, result)
         write_own_report(home, self.name, shared.schema)
+
+    def use_by_default(self, stage: str) -> None:
+        storage.write_json(self.home.summary_file, self.home.summary() | {"chosen": stage})
+        write_own_report(self.home, self.name, self.run.schema)

@@ -1,7 +1,8 @@
 """Score the shared model and this client's own, as counts."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,63 +11,87 @@ from bise_pruning.samples import Samples
 from bise_pruning.surgery import cut, remaining
 from bise_pruning.weights import GroupWeights, count_groups
 from clients.local.learner import Learner
+from clients.node import answers
 from clients.node.client import Client
 from clients.phases.identifier import Groups
 from fl_debias.algorithms.calibration import calibrate
 from fl_debias.base import storage
-from fl_debias.base.tensors import prefixed, section, snapshot
-from fl_debias.debiasing.stages import GLOBAL, STAGES
+from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
+from fl_debias.data.dataset import Shard
+from fl_debias.debiasing.stages import GLOBAL, STAGES, THRESHOLDED
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
+from fl_debias.models.thresholded import logits_from, restored
 from fl_debias.protocol.envelopes import unpack
-from fl_debias.protocol.scoring import Figures, OwnFigures, Score, ScoreSums
+from fl_debias.protocol.scoring import (
+    SPREAD_STEPS,
+    Choose,
+    CountTestScores,
+    Figures,
+    HistogramSums,
+    OwnFigures,
+    Receipt,
+    Score,
+    ScoreSums,
+    TwoClasses,
+)
 from fl_debias.protocol.sums import zeros
+from fl_debias.scores import binary
 from fl_debias.scores.counts import count_hits
+from fl_debias.scores.paired import count_disagreements
 
 
-def score_round(learner: Learner, round_: int) -> ScoreSums:
+class RoundScores(NamedTuple):
+    test: Tensor
+    personal: Tensor
+
+
+def score_round(learner: Learner, round_: int) -> RoundScores:
     """A point of the learning curves, for the model that `round_` left."""
     client, offset = learner.client, learner.offset()
     personal = learner.algorithm.personal_model(learner.model, learner.plugins)
     if client.config.calibrates:
         offset = _calibrated(client, personal, offset, round_)
-    return _test_counts(client, learner.model, personal, offset)
+    return _count(client, _test_logits(client, learner.model, personal, offset))
 
 
 def score(client: Client, request: Score) -> ScoreSums:
-    config, run, stage = client.config, client.run, STAGES[request.stage]
-    private, is_debiased = client.store.load(request.versions.get(client.name)), stage is not GLOBAL
-    if is_debiased:
-        # PRBM follows the pruning: it loses the features that the head lost.
-        offset = Learner(client, snapshot(run.skeleton), private).offset()
-        offset = offset[remaining(len(offset), request.plan.get("head", {}).get("in", []))]
-        shared = personal = cut(run.skeleton, request.plan).placed(run.device)
-        shared.load_state_dict(request.model)
-    else:
-        learner = Learner(client, request.model, private)
-        shared, offset = learner.model, learner.offset()
-        personal = learner.algorithm.personal_model(shared, learner.plugins)
+    stage, schema, data = STAGES[request.stage], client.run.schema, client.data
+    private = client.store.load(request.versions.get(client.name))
+    shared, personal, offset = _models(client, request, private)
+    logits = _test_logits(client, shared, personal, offset)
+    counts, is_binary = _count(client, logits), len(schema.labels) == 2
+    classes = {name: _two_classes(own, data.test) for name, own in logits.items() if is_binary}
 
-    refits = config.calibrates or client.name in request.late or (is_debiased and config.has_prbm)
-    if refits and len(client.data.train) and not stage.is_baseline:
-        # Unbalanced, the new offset would bring the shortcut back.
-        balance = _balance(client, request.counts) if is_debiased else None
-        offset = _calibrated(client, personal, offset, config.rounds, balance)
-
-    sums, has_shared = (
-        _test_counts(client, shared, personal, offset),
-        config.algorithm.kind.has_global_model,
+    validation, predicted = zeros(2, *schema.group_shape), zeros(*schema.group_shape)
+    if "test" in logits:
+        guesses = _logits(shared, shared.features(data.validation), data.validation).argmax(1)
+        validation = count_hits(guesses, data.validation, schema.group_shape)
+        predicted = count_groups(logits["test"].argmax(1), data.test.biases, schema.group_shape)
+    hits, rows = counts.personal.tolist()
+    steps = round(SPREAD_STEPS * hits / max(rows, 1))
+    sums = ScoreSums(
+        personal=counts.personal,
+        late=counts.personal * (client.name in request.late),
+        floor=_hits(data.train.labels.bincount(minlength=1).argmax(), data.test),
+        spread=torch.tensor([rows > 0, steps, steps**2]),
+        repeats=_repeats(client.shard),
+        missed=torch.tensor([_missed(classes.get(name)) for name in ("personal", "test")]),
+        test=counts.test,
+        validation=validation,
+        predicted=predicted,
+        disagreements={name: _against(client, request, name, logits) for name in request.earlier},
     )
-    if has_shared:
-        validation = client.data.validation
-        predictions = _predict(shared, shared.features(validation))
-        sums = replace(sums, validation=count_hits(predictions, validation, run.schema.group_shape))
+    figures = Figures((hits, rows), (int(sums.test[0].sum()), int(sums.test[1].sum())), classes)
     if not stage.is_baseline:
         own = section("model", private) if personal is shared else snapshot(personal)
-        saved = SavedModel(config.model, run.schema, request.model, request.plan)
+        saved = SavedModel(client.config.model, schema, request.model, request.plan)
         own = {"offset": offset.cpu()} | prefixed("model", own)
-        client.keep(stage.name, saved, own, sums.tables(has_shared))
-    figures = Figures(_totals(sums.personal), _totals(sums.test))
+        tables = {name: table.tolist() for name, table in sums.tables("test" in logits).items()}
+        result = {"counts": tables, "clients": {client.name: asdict(figures)}}
+        client.keep(stage.name, saved, own, result)
+        if "test" in logits:
+            answers.keep_logits(client, stage.name, logits["test"])
     storage.write_json(_figures_file(client, stage.name), asdict(figures), durable=False)
     return sums
 
@@ -75,12 +100,46 @@ def own_figures(client: Client, question: OwnFigures) -> Figures:
     return unpack(Figures, storage.read_json(_figures_file(client, question.stage)), {})
 
 
-def _figures_file(client: Client, stage: str) -> Path:
-    return client.folder / "figures" / f"{STAGES[stage].name}.json"
+def count_scores(client: Client, request: CountTestScores) -> HistogramSums:
+    test = client.data.test
+    scores = binary.log_odds(answers.kept_logits(client, request.stage))
+    *starts, size = torch.tensor([1, *client.run.schema.group_shape[1:]]).cumsum(0).tolist()
+    sets = torch.nn.functional.pad(test.biases + torch.tensor(starts).long(), (1, 0))
+    return HistogramSums(
+        binary.count_scores(scores, test.labels, sets, size, request.edges),
+        binary.sum_chances(scores, test.labels, sets, size),
+    )
 
 
-def _totals(table: Tensor) -> tuple[int, int]:
-    return int(table[0].sum()), int(table[1].sum())
+def choose(client: Client, request: Choose) -> Receipt:
+    client.use_by_default(STAGES[request.stage].name)
+    return Receipt()
+
+
+def _models(
+    client: Client, request: Score, private: Tensors
+) -> tuple[SplitModel, SplitModel, Tensor]:
+    """The shared model, this client's own, and the offset to the own one's features."""
+    config, run, stage = client.config, client.run, STAGES[request.stage]
+    if is_debiased := stage is not GLOBAL:
+        # PRBM follows the pruning: it loses the features that the head lost.
+        offset = Learner(client, snapshot(run.skeleton), private).offset()
+        offset = offset[remaining(len(offset), request.plan.get("head", {}).get("in", []))]
+        model = cut(run.skeleton, request.plan).placed(run.device)
+        shared = personal = restored(model, request.model)
+    else:
+        learner = Learner(client, request.model, private)
+        shared, offset = learner.model, learner.offset()
+        personal = learner.algorithm.personal_model(shared, learner.plugins)
+    if stage is THRESHOLDED:  # an offset of the client's own would move the lines that were drawn
+        return shared, personal, torch.zeros_like(offset)
+
+    refits = config.calibrates or client.name in request.late or (is_debiased and config.has_prbm)
+    if refits and len(client.data.train) and not stage.is_baseline:
+        # Unbalanced, the new offset would bring the shortcut back.
+        balance = _balance(client, request.counts) if is_debiased else None
+        offset = _calibrated(client, personal, offset, config.rounds, balance)
+    return shared, personal, offset
 
 
 def _balance(client: Client, counts: Tensor) -> Tensor:
@@ -95,24 +154,57 @@ def _calibrated(
         return calibrate(model, client.data.train, offset, client.config.calibration, weights)
 
 
-def _test_counts(
+def _test_logits(
     client: Client, shared: SplitModel, personal: SplitModel, offset: Tensor
-) -> ScoreSums:
-    test, shape = client.data.test, client.run.schema.group_shape
-    features, none = personal.features(test), zeros(2, *shape)
-    own = _hits(_predict(personal, features + offset), test)
-    floor = _hits(client.data.train.labels.bincount(minlength=1).argmax(), test)
-    if not client.config.algorithm.kind.has_global_model:
-        return ScoreSums(own, floor, none, none, none[0])
-    predictions = _predict(shared, features if personal is shared else shared.features(test))
-    predicted = count_groups(predictions, test.biases, shape)
-    return ScoreSums(own, floor, count_hits(predictions, test, shape), none, predicted)
+) -> Tensors:
+    """The own model's under "personal", and the shared one's, if there is one, under "test"."""
+    test = client.data.test
+    features = personal.features(test)
+    logits = {"personal": _logits(personal, features + offset, test)}
+    if client.config.algorithm.kind.has_global_model:
+        features = features if personal is shared else shared.features(test)
+        logits["test"] = _logits(shared, features, test)
+    return logits
 
 
 @torch.no_grad()
-def _predict(model: SplitModel, features: Tensor) -> Tensor:
-    return model.head(features).argmax(dim=1).cpu()
+def _logits(model: SplitModel, features: Tensor, samples: Samples) -> Tensor:
+    return logits_from(model, features, samples.biases).cpu()
+
+
+def _count(client: Client, logits: Tensors) -> RoundScores:
+    test, shape = client.data.test, client.run.schema.group_shape
+    own = _hits(logits["personal"].argmax(1), test)
+    if "test" not in logits:
+        return RoundScores(zeros(2, *shape), own)
+    return RoundScores(count_hits(logits["test"].argmax(1), test, shape), own)
 
 
 def _hits(predictions: Tensor, samples: Samples) -> Tensor:
     return torch.tensor([int((predictions == samples.labels).sum()), len(samples)])
+
+
+def _repeats(shard: Shard) -> Tensor:
+    groups = shard.test if shard.dataset.groups is None else shard.dataset.groups[shard.test]
+    return torch.from_numpy(groups).unique(return_counts=True)[1].square().sum()
+
+
+def _two_classes(logits: Tensor, test: Samples) -> TwoClasses:
+    hits, rows = count_hits(logits.argmax(1), test.with_biases(test.biases[:, :0]), (2,)).tolist()
+    figures = binary.exact_figures(binary.log_odds(logits), test.labels)
+    return TwoClasses((hits[0], rows[0]), (hits[1], rows[1]), **figures)
+
+
+def _missed(own: TwoClasses | None) -> list[int]:
+    return [int(binary.is_missed(*p)) for p in (own.negative, own.positive)] if own else [0, 0]
+
+
+def _against(client: Client, request: Score, stage: str, logits: Tensors) -> Tensor:
+    shape, earlier = client.run.schema.group_shape, answers.kept_labels(client, stage)
+    if earlier is None or client.name in request.earlier[stage]:  # or they are an older model's
+        return zeros(3, *shape)
+    return count_disagreements(earlier, logits["test"].argmax(1), client.data.test, shape)
+
+
+def _figures_file(client: Client, stage: str) -> Path:
+    return client.folder / "figures" / f"{STAGES[stage].name}.json"

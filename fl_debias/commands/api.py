@@ -84,9 +84,9 @@ class Run:
         return load_model(self.path, stage, client, model=self._model)
 
     def predict(
-        self, rows: Any, stage: str | None = None, client: str | None = None
+        self, rows: Any, stage: str | None = None, client: str | None = None, *, biases: Any = None
     ) -> Predictions:
-        return Predictor(self.path, stage, client, model=self._model).predict(rows)
+        return Predictor(self.path, stage, client, model=self._model).predict(rows, biases)
 
     def export(self, out: Where, stage: str | None = None, client: str | None = None) -> Path:
         """Write an .onnx or .pt2 file."""

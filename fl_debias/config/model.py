@@ -14,6 +14,7 @@ from fl_debias.data.sources import MAX_CLIENTS
 from fl_debias.debiasing.settings import BiseSettings
 from fl_debias.models.build import ModelSettings
 from fl_debias.protocol.privacy import PrivacySettings
+from fl_debias.scores.choice import Goal
 
 # These steer the machinery, and may differ from one sitting of a run to the next.
 OPERATIONAL = ("engine", "workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
@@ -32,8 +33,11 @@ class Config(Settings):
     """Share of the clients that each training round samples."""
     late_clients: int = Field(default=0, ge=0)
     """The last so many clients join only after training, and calibrate an offset alone."""
-    goal: Literal["balanced", "worst-group", "accuracy"] = "balanced"
+    goal: Goal = "balanced"
     """What debiasing aims at, and what picks the stage that is used by default."""
+    thresholds: bool = False
+    """For two classes, add the stage `thresholded`: a decision offset for each bias value, which
+    must then be known when predicting."""
     evaluate_every: int = Field(default=1, ge=1)
     """Rounds between points on the learning curves."""
     analysis: bool = True

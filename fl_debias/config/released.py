@@ -10,6 +10,7 @@ from typing import Any
 ADDED_SETTINGS: dict[str, Any] = {
     "engine": "flower",
     "goal": "balanced",
+    "thresholds": False,
     "privacy.secure": False,
     "bise.finetune.sampling_power": 1.0,
     "bise.finetune.logit_adjustment": 0.0,

@@ -233,6 +233,8 @@ def _require_consistent(config: Config) -> None:
         raise UnusedSetting("dbe.enabled", f"DBE does not combine with algorithm.name={name}")
     if config.bise.enabled and not kind.has_global_model:
         raise UnusedSetting("bise.enabled", f"algorithm.name={name} has no global model to prune")
+    if config.thresholds and not kind.has_global_model:
+        raise UnusedSetting("thresholds", f"algorithm.name={name} has no global model")
     if config.late_clients and not kind.has_global_model:
         raise UnusedSetting("late_clients", f"algorithm.name={name} has no global model to join")
     if config.partition.kind == "file" and config.partition.file is None:

@@ -24,12 +24,15 @@ class Stage:
 
 GLOBAL = Stage("global", "global", None, "train", lambda bise: True)
 PRUNED = Stage("pruned", "pruned", GLOBAL.name, "search", lambda bise: True)
+# It starts from whichever stage would be chosen without it, and is no part of BISE.
+THRESHOLDED = Stage("thresholded", "thresholded", GLOBAL.name, "thresholds", lambda bise: False)
 STAGES = {
     stage.name: stage
     for stage in (
         GLOBAL,
         PRUNED,
         Stage("finetuned", "fine-tuned", PRUNED.name, "finetune", lambda b: b.finetune.enabled),
+        THRESHOLDED,
         Stage("random", "random pruning", GLOBAL.name, "random"),
         Stage("magnitude", "magnitude pruning", GLOBAL.name, "magnitude"),
         Stage("last-layer", "last-layer retraining", GLOBAL.name, "finetune", trains="head"),
@@ -45,8 +48,14 @@ def stored_stages() -> list[str]:
 
 
 def debiasing_stages(bise: BiseSettings) -> Iterator[Stage]:
-    """Those that follow the global model under these settings."""
+    """Those that BISE adds under these settings."""
     for stage in STAGES.values():
         is_wanted = stage.is_enabled(bise) if stage.is_enabled else stage.name in bise.baselines
         if is_wanted and stage is not GLOBAL:
             yield stage
+
+
+def later_stages(bise: BiseSettings | None, thresholds: bool) -> list[Stage]:
+    """All that follow the global model. `bise` is None where it does not run."""
+    wanted = [*(debiasing_stages(bise) if bise else ()), *[THRESHOLDED] * thresholds]
+    return [stage for stage in STAGES.values() if stage in wanted]

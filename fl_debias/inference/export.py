@@ -13,13 +13,17 @@ from bise_pruning.surgery import TOLERANCE, difference
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.imports import import_extra
+from fl_debias.base.tensors import Tensors
+from fl_debias.data.dataset import Schema
 from fl_debias.folders.run import RunFolder
 from fl_debias.inference.trained import load_model, pick_stage
 from fl_debias.models.build import example_inputs
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
+from fl_debias.models.thresholded import ThresholdedModel
 
 FORMATS = {"onnx": ".onnx", "torch": ".pt2"}
+Free = tuple[object, ...]  # for each argument, the axes that may have any size
 
 
 def export(
@@ -44,15 +48,15 @@ def export(
         raise UserError(f"{out} already exists. Choose another --out.")
 
     # Checked on another batch size than it was traced with.
-    example, probe = example_inputs(schema, 4), example_inputs(schema, 7)
-    free = {0: torch.export.Dim.DYNAMIC} | (
-        {1: torch.export.Dim.DYNAMIC} if "tokenizer" in schema.encoding else {}
-    )
+    example, probe = _arguments(model, schema, 4), _arguments(model, schema, 7)
+    batch = {0: torch.export.Dim.DYNAMIC}
+    length = {1: torch.export.Dim.DYNAMIC} if "tokenizer" in schema.encoding else {}
+    free = (batch | length, batch)[: len(example)]
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         draft = Path(scratch, f"model{FORMATS[format_]}")
         write = _write_onnx if format_ == "onnx" else _write_program
         with torch.no_grad():
-            expected = model(probe)
+            expected = model(*probe.values())
         try:
             actual = write(model, example, free, draft, probe).detach()
         except UserError:
@@ -67,16 +71,23 @@ def export(
     return out, error
 
 
+def _arguments(model: SplitModel, schema: Schema, rows: int) -> Tensors:
+    arguments = {"inputs": example_inputs(schema, rows)}
+    if isinstance(model, ThresholdedModel):
+        arguments["biases"] = torch.arange(rows)[:, None] % torch.tensor(model.offsets.shape)
+    return arguments
+
+
 def _write_program(
-    model: SplitModel, example: Tensor, free: object, path: Path, probe: Tensor
+    model: SplitModel, example: Tensors, free: Free, path: Path, probe: Tensors
 ) -> Tensor:
-    program = torch.export.export(model, (example,), dynamic_shapes=(free,))
+    program = torch.export.export(model, (*example.values(),), dynamic_shapes=free)
     torch.export.save(program, path)
-    return program.module()(probe)
+    return program.module()(*probe.values())
 
 
 def _write_onnx(
-    model: SplitModel, example: Tensor, free: object, path: Path, probe: Tensor
+    model: SplitModel, example: Tensors, free: Free, path: Path, probe: Tensors
 ) -> Tensor:
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
@@ -84,14 +95,14 @@ def _write_onnx(
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.onnx.export(
         model,
-        (example,),
+        (*example.values(),),
         path,
-        input_names=["inputs"],
+        input_names=list(example),
         output_names=["logits"],
-        dynamic_shapes=(free,),
+        dynamic_shapes=free,
         dynamo=True,
         external_data=False,
         verbose=False,
     )
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(session.run(None, {"inputs": probe.numpy()})[0])
+    return torch.from_numpy(session.run(None, {k: v.numpy() for k, v in probe.items()})[0])

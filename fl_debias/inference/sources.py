@@ -34,6 +34,7 @@ Read = tuple[RawInputs, int | list[str]]  # with the number of rows, or their na
 class Reader:
     def __init__(self, encoding: Json, data: DataSettings) -> None:
         self.encoding, self.data, self.notes = encoding, data, list[str]()
+        self.table: Table | None = None  # the input's columns, if it has any
 
     def read(self, source: Any) -> Read:
         if isinstance(source, str | PathLike):
@@ -79,7 +80,8 @@ class Reader:
                 "This run's Dataset prepared its inputs. Predict on such inputs, in Python."
             )
         if data.name == "arrays":
-            return self._numbers(read_npz(path)[0])
+            numbers, self.table = read_npz(path)
+            return self._numbers(numbers)
         if encoding["kind"] == "image" and (path.is_dir() or path.suffix.lower() in SUFFIXES):
             files, root = (images_in(path), path) if path.is_dir() else ([path], path.parent)
             if not files:
@@ -96,7 +98,7 @@ class Reader:
         return self._table(read_table(path, data.model_copy(update={"sheet": None}), expected))
 
     def _table(self, table: Table) -> Read:
-        encoding, data = self.encoding, self.data
+        encoding, data, self.table = self.encoding, self.data, table
         self.notes += [n for n in table.notes if re.search(r"^Warning|read as (?!utf)\w+, with", n)]
         if table.blank:
             self.notes.append(

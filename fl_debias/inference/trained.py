@@ -32,7 +32,7 @@ def load_model(
     *,
     model: nn.Module | None = None,
 ) -> SplitModel:
-    """A run's model, in eval mode: shared, or as `client` uses it.
+    """A run's model, in eval mode: shared, or as `client` uses it. By default the chosen stage.
 
     A run that was made from a module in memory needs one of the same architecture as `model`.
     """
@@ -96,4 +96,5 @@ def pick_stage(folder: RunFolder, stage: str | None) -> str:
         raise UserError(f"{folder.path} has no model yet. Finish it with `fl-debias resume`.")
     if stage is not None and stage not in finished:
         raise UserError(f"The run has no stage '{stage}'; it has {', '.join(finished)}.")
-    return stage or finished[-1]
+    chosen = folder.summary().get("chosen")
+    return stage or (chosen if chosen in finished else finished[-1])

@@ -10,6 +10,7 @@ from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.models.build import ModelSettings, build_model
 from fl_debias.models.split import SplitModel
+from fl_debias.models.thresholded import restored
 
 
 @dataclass(frozen=True)
@@ -39,5 +40,4 @@ class SavedModel:
     def build(self) -> SplitModel:
         model = cut(build_model(self.settings, self.schema, 0, with_weights=False), self.plan)
         # The first release kept torch.compile's wrapper, and its name in the keys.
-        model.load_state_dict({k.replace("._orig_mod.", "."): v for k, v in self.weights.items()})
-        return model
+        return restored(model, {k.replace("._orig_mod.", "."): v for k, v in self.weights.items()})

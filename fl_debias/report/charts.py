@@ -74,6 +74,19 @@ def curves(title: str, series: Series, x_label: str, as_percent: bool = True) ->
     return _url(png)
 
 
+def calibration(series: Series) -> str:
+    png = io.BytesIO()
+    with _chart(png, "Observed share by predicted probability", 4.2) as axes:
+        for x, y in series.values():
+            axes.plot(x, y, marker=".")
+        _legend(axes, list(series), 4)
+        axes.plot([0, 1], [0, 1], color="0.6", linestyle=":")
+        axes.set(xlabel="predicted", ylabel="observed")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+    return _url(png)
+
+
 def bars(title: str, names: Sequence[str], series: Mapping[str, Sequence[float]]) -> str:
     """Shares from 0 to 1, side by side for each name."""
     png, thickness = io.BytesIO(), 0.8 / len(series)

@@ -3,20 +3,20 @@
 import csv
 import io
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fl_debias.base import storage
 from fl_debias.base.console import spreadsheet_text
-from fl_debias.debiasing.stages import GLOBAL, PRUNED, STAGES
+from fl_debias.debiasing.stages import GLOBAL, STAGES
 from fl_debias.folders.run import RunFolder
 from fl_debias.report import charts
 from fl_debias.report.labels import labels
 from fl_debias.report.page import Section, write_page
 from fl_debias.report.run import feature_maps, series
-from fl_debias.report.tables import Rows, percent, scaled
+from fl_debias.report.tables import Rows, percent, scaled, used_stage
 
 _MOST_FEATURE_MAPS = 20
 
@@ -25,12 +25,13 @@ _MOST_FEATURE_MAPS = 20
 class _Column:
     name: str  # in the CSV
     title: str
-    path: tuple[str, ...]  # in summary.json
+    path: tuple[str, ...]  # in summary.json, where "used" stands for the chosen stage
     show: Callable[[float], str] = percent
     always: bool = False
 
     def values(self, runs: Sequence[RunFolder]) -> list[float]:
-        found = [run.summary() for run in runs]
+        summaries = (run.summary() for run in runs)
+        found = [own | {"used": own["stages"][used_stage(own)]} for own in summaries]
         for key in self.path:
             found = [value[key] for value in found if value.get(key) is not None]
         return [float(value) for value in found]  # type: ignore[arg-type]
@@ -55,6 +56,10 @@ _COLUMNS = (
         if stage is not GLOBAL
         for place in ["baselines" if stage.is_baseline else "stages"]
     ),
+    _Column("chosen_accuracy", "chosen: accuracy", ("used", "accuracy")),
+    _Column("chosen_balanced_accuracy", "balanced", ("used", "balanced_accuracy")),
+    _Column("chosen_worst_group_accuracy", "worst group", ("used", "worst_group_accuracy")),
+    _Column("chosen_auc", "AUC", ("used", "auc"), "{:.3f}".format),
 )
 
 
@@ -65,18 +70,20 @@ class Comparison:
         self.rows: dict[str, list[RunFolder]] = defaultdict(list)
         for run, label in zip(runs, labels([run.config() for run in runs]), strict=True):
             self.rows[label].append(run)
-        debiased = any(PRUNED.name in run.summary()["stages"] for run in runs)
+        self.debiased = any(len(run.summary()["stages"]) > 1 for run in runs)
         self.columns = [
             column
             for column in _COLUMNS
             if column.always
-            or (column.values(runs) and (debiased or "balanced" not in column.name))
+            or (column.values(runs) and (self.debiased or column.name == "mdl_bits"))
         ]
 
     def table(self) -> Rows:
         rows = [["run", "seeds", *(column.title for column in self.columns)]]
+        rows[0] += ["chosen"] * self.debiased
         for label, runs in self.rows.items():
             rows.append([label, str(len(runs)), *(_cell(column, runs) for column in self.columns)])
+            rows[-1] += [_chosen(runs)] * self.debiased
         return rows
 
     def write(self, out: Path, failures: Mapping[str, str]) -> None:
@@ -84,6 +91,8 @@ class Comparison:
         note = (
             "Last round, on test data: the mean over seeds, and their standard deviation. "
             "Client spread is the standard deviation of personalised accuracy across clients."
+            + " Each run chose its stage on validation data."
+            * self.debiased
         )
         sections = [
             Section(
@@ -105,14 +114,16 @@ class Comparison:
         text = io.StringIO()
         writer = csv.writer(text)
         names = [f"{column.name}{suffix}" for column in self.columns for suffix in ("", "_std")]
-        writer.writerow(["run", "seeds", *names])
+        writer.writerow(["run", "seeds", *names, *["chosen"] * self.debiased])
         for label, runs in self.rows.items():
             figures = [
                 figure
                 for column in self.columns
                 for figure in _mean_and_spread(column.values(runs))
             ]
-            writer.writerow([spreadsheet_text(label), len(runs), *figures])
+            writer.writerow(
+                [spreadsheet_text(label), len(runs), *figures, *[_chosen(runs)] * self.debiased]
+            )
         return text.getvalue()
 
     def _curves(self) -> dict[str, str]:
@@ -142,6 +153,12 @@ class Comparison:
                     label, analysis, roster["schema"]["labels"], list(roster["sizes"])
                 )
         return drawn
+
+
+def _chosen(runs: Sequence[RunFolder]) -> str:
+    """As in: finetuned (2), global (1)."""
+    counts = Counter(used_stage(run.summary()) for run in runs).most_common()
+    return ", ".join(name + f" ({seeds})" * (len(counts) > 1) for name, seeds in counts)
 
 
 def _mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:

@@ -10,16 +10,19 @@ from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema
 from fl_debias.debiasing.stages import GLOBAL, STAGES
 from fl_debias.report import charts
+from fl_debias.report.figures import Scorer, tables
 from fl_debias.report.page import Section
-from fl_debias.report.tables import GAPS, percent
+from fl_debias.report.tables import ACCURACIES, GAPS, Rows, measure_name, percent
 from fl_debias.scores.fairness import wilson
 
 _MOST_GROUPS = 20
+_MARKS = {"better": "▲ ", "worse": "▼ "}
 
 
-def fairness_sections(stages: Json, results: dict[str, Json], schema: Schema) -> Iterator[Section]:
-    if "intervals" not in stages[GLOBAL.name]:
+def fairness_sections(stages: Json, results: dict[str, Json], scorer: Scorer) -> Iterator[Section]:
+    if not all("intervals" in own for own in stages.values()):
         return
+    schema = scorer.schema
     tests = {stage: torch.tensor(result["counts"]["test"]) for stage, result in results.items()}
     for position, (bias, values) in enumerate(schema.biases.items()):
         drawn = {}
@@ -33,55 +36,46 @@ def fairness_sections(stages: Json, results: dict[str, Json], schema: Schema) ->
         )
         yield Section(f"Accuracy by label and {bias}", [text], charts=drawn)
     yield _measures(stages)
-    yield _groups(tests, schema)
-    if "held_out" in stages[GLOBAL.name]:
-        yield _held_out({stage: own["held_out"] for stage, own in stages.items()})
+    yield _groups(tests, schema, scorer.repeats(tables(results[GLOBAL.name])).in_group)
 
 
 def _with_interval(value: float, bounds: list[float]) -> str:
     return f"{percent(value)} ({100 * bounds[0]:.1f} to {100 * bounds[1]:.1f})"
 
 
-def _accuracies(stages: Json) -> list[list[str]]:
+def measure_rows(stages: Json) -> Rows:
+    """Each measure with its interval, and what the paired test found."""
     rows = [["measure", *(STAGES[stage].title for stage in stages)]]
-    for key in stages[GLOBAL.name]["intervals"]:
-        cells = (_with_interval(own[key], own["intervals"][key]) for own in stages.values())
-        rows.append([key.replace("_", " "), *cells])
+    gaps = [(key, bias) for bias in stages[GLOBAL.name]["gaps"] for key in GAPS]
+    for key, bias in [*((key, None) for key in ACCURACIES), *gaps]:
+        rows.append([measure_name({"measure": key, "bias": bias})])
+        for own in stages.values():
+            if bias is None:
+                cell = _with_interval(own[key], own["intervals"][key])
+            else:
+                cell = _with_interval(*(own["gaps"][bias][key][k] for k in ("gap", "interval")))
+            findings = {(c["measure"], c["bias"]): c["finding"] for c in own.get("changes", [])}
+            rows[-1].append(_MARKS.get(findings.get((key, bias), ""), "") + cell)
     return rows
 
 
 def _measures(stages: Json) -> Section:
-    rows = _accuracies(stages)
-    for bias in stages[GLOBAL.name]["gaps"]:
-        for key, name in GAPS.items():
-            found = (own["gaps"][bias][key] for own in stages.values())
-            rows.append(
-                [f"{name} gap by {bias}", *(_with_interval(g["gap"], g["interval"]) for g in found)]
-            )
     text = ["With 95% confidence intervals for the sampling of the test data."]
+    if any(own.get("changes") for own in stages.values()):
+        text[0] += (
+            " A paired test on the same rows marks a gain over the global model with ▲, and a "
+            "loss with ▼. It can see a change even where two intervals overlap."
+        )
     if stages[GLOBAL.name]["gaps"]:
         text.append(
             "The demographic parity gap is the largest difference between bias values in how often "
             "a class is predicted. The equalised odds gap is the largest in its true or false "
             "positive rate. Smaller is fairer."
         )
-    return Section("Fairness", text, table=rows)
+    return Section("Fairness", text, table=measure_rows(stages))
 
 
-def _held_out(stages: Json) -> Section:
-    first, rows = stages[GLOBAL.name], _accuracies(stages)
-    for name in first["clients"] if len(first["clients"]) > 1 else ():
-        rows.append(
-            [f"accuracy at {name}", *(percent(s["clients"][name]) for s in stages.values())]
-        )
-    text = (
-        f"The shared model on {first['rows']:,} rows that took no part in training, and are in no "
-        "other figure. This shows how it may do at a new site."
-    )
-    return Section(f"Held out: {', '.join(first['clients'])}", [text], table=rows)
-
-
-def _groups(tests: dict[str, torch.Tensor], schema: Schema) -> Section:
+def _groups(tests: dict[str, torch.Tensor], schema: Schema, repeats: float) -> Section:
     hits, totals = tests[GLOBAL.name].numpy()
     present = sorted(zip(*np.nonzero(totals), strict=True), key=lambda at: hits[at] / totals[at])
     rows = [["label", *schema.biases, "test samples", *(STAGES[stage].title for stage in tests)]]
@@ -92,7 +86,8 @@ def _groups(tests: dict[str, torch.Tensor], schema: Schema) -> Section:
         ]
         scores = [(test.numpy()[0][at], test.numpy()[1][at]) for test in tests.values()]
         cells = [
-            _with_interval(hit / size, list(map(float, wilson(hit, size)))) for hit, size in scores
+            _with_interval(hit / size, list(map(float, wilson(hit, size, 1, repeats))))
+            for hit, size in scores
         ]
         rows.append([*names, f"{totals[at]:,}", *cells])
     shown = f"The {_MOST_GROUPS} of {len(present):,} groups that the global model serves worst."

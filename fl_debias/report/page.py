@@ -22,7 +22,8 @@ _TEMPLATE = """\
          max-width: 76rem; margin: 0 auto; padding: 1rem 1.25rem 3rem; overflow-wrap: break-word }
   h1 { font-size: 1.7rem; margin-bottom: 0 }
   h2 { font-size: 1.2rem; margin-top: 2rem; border-bottom: 1px solid #d8dee6 }
-  p { max-width: 52rem }
+  p { max-width: 60rem; margin: .6rem 0 }
+  .lead { font-size: 1.25rem; font-weight: 600 }
   .subtitle { color: #566172; margin-top: .25rem }
   .warning { background: #fff4dc; border-left: 4px solid #e09b00; padding: .5rem .75rem }
   .scroll { overflow-x: auto }
@@ -39,6 +40,7 @@ _TEMPLATE = """\
 <p class="subtitle">{{ subtitle }}</p>
 {% for section in sections %}
 <h2>{{ section.title }}</h2>
+{% if section.lead %}<p class="lead">{{ section.lead }}</p>{% endif %}
 {% for sentence in section.text %}<p>{{ sentence }}</p>{% endfor %}
 {% for warning in section.warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
 <div class="charts">
@@ -69,6 +71,7 @@ class Section:
     table: Rows = field(default_factory=list)
     prose: bool = False  # the table holds words, not figures
     code: str = ""
+    lead: str = ""  # before the text, in larger type
 
 
 def write_page(path: Path, title: str, subtitle: str, sections: list[Section]) -> None:

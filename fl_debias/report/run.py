@@ -6,21 +6,20 @@ import numpy as np
 
 from fl_debias.base import storage
 from fl_debias.base.storage import Json
-from fl_debias.data.dataset import Schema
 from fl_debias.data.settings import OWN
 from fl_debias.debiasing.stages import STAGES
 from fl_debias.folders.run import RunFolder
 from fl_debias.report import charts
+from fl_debias.report.classes import class_sections
 from fl_debias.report.fairness import fairness_sections
+from fl_debias.report.figures import Scorer
+from fl_debias.report.held_out import held_out_sections
 from fl_debias.report.page import Section, write_page
-from fl_debias.report.tables import results_table, scaled
+from fl_debias.report.privacy import privacy_statement
+from fl_debias.report.summary import up_to_date
+from fl_debias.report.tables import results_table, scaled, used_stage
 from fl_debias.report.verdict import verdict
 
-_PRIVACY = {
-    True: "Secure sums: the server saw each client's sizes and the names in its data, and "
-    "otherwise only sums over three or more clients. Each client keeps its own figures.",
-    False: "A plain run: the server could read each client's updates and counts.",
-}
 _CURVES = {
     "accuracy": "global",
     "balanced_accuracy": "global, balanced",
@@ -29,24 +28,27 @@ _CURVES = {
 
 
 def write_report(folder: RunFolder, summary: Json) -> None:
-    config, roster = folder.config(), storage.read_json(folder.roster_file)
-    schema, clients = Schema(**roster["schema"]), list(roster["sizes"])
-    results = {stage: result for stage in summary["stages"] if (result := folder.result(stage))}
+    config, summary, scorer = folder.config(), up_to_date(folder, summary), Scorer.of(folder)
+    schema, clients = scorer.schema, list(storage.read_json(folder.roster_file)["sizes"])
+    stages, used, (headline, *paragraphs) = summary["stages"], used_stage(summary), verdict(summary)
+    results = {stage: result for stage in stages if (result := folder.result(stage))}
     explanation = (
         "Test data. Balanced accuracy is the mean over groups, where a group is a label"
         + (" together with a bias value." if schema.biases else ".")
         + " Personalised accuracy is each client's own model on its own test data."
     )
     sections = [
-        Section("Verdict", verdict(summary), summary["warnings"]),
+        Section("Verdict", paragraphs, summary["warnings"], lead=headline),
         Section("Results", [explanation], table=results_table(summary)),
-        *fairness_sections(summary["stages"], results, schema),
+        *held_out_sections(stages, used),
+        *fairness_sections(stages, results, scorer),
+        *class_sections(stages, used, results, schema.labels),
         _learning_curves(folder.metrics(), config.participation < 1),
-        *([] if config.privacy.secure else [_clients(results)]),
+        *([_clients(results)] if any(results[used]["clients"].values()) else []),
         *_pruning(folder.result("pruning")),
         *_features(folder.result("analysis"), schema.labels, clients),
         *([Section("Notes on the data", notes)] if (notes := folder.notes()) else []),
-        Section("Privacy", [_PRIVACY[config.privacy.secure], "There is no differential privacy."]),
+        Section("Privacy", [privacy_statement(summary)]),
         Section("Settings", code=folder.config_file.read_text("utf-8")),
     ]
     source = (
@@ -84,12 +86,13 @@ def _learning_curves(metrics: list[Json], is_partial: bool) -> Section:
         for key, name in _CURVES.items()
         if (points := series(metrics, "train", key))[0]
     }
-    drawn = {
-        "Test accuracy by round": charts.curves("Test accuracy", accuracies, "round"),
-        "Training loss by round": charts.curves(
-            "Training loss", {"loss": series(metrics, "train", "loss")}, "round", False
-        ),
-    }
+    drawn = {}
+    if accuracies:
+        drawn["Test accuracy by round"] = charts.curves("Test accuracy", accuracies, "round")
+    if (loss := series(metrics, "train", "loss"))[0]:
+        drawn["Training loss by round"] = charts.curves(
+            "Training loss", {"loss": loss}, "round", False
+        )
     if (search := series(metrics, "search", "loss"))[0]:
         drawn["Mask search loss"] = charts.curves(
             "Mask search loss", {"loss": search}, "round", False

@@ -264,8 +264,9 @@ def test_a_site_that_misses_the_frozen_model_gets_it_later():
 
 def test_pruning_again_keeps_the_earlier_models_at_each_site():
     grid, folder = rehearsal(*QUICK)
-    first = weights(grid.finish(folder), "finetuned")
+    first = weights(folder, grid.finish(folder).summary()["chosen"])
     runs.reopen_to_prune(folder, {"bise.steps": 3, "bise.finetune.enabled": False})
     own = copy_at(grid, "0", grid.finish(folder))
-    assert same(load_model(own.path).state_dict(), weights(folder, "pruned"))
+    assert same(load_model(own.path, "pruned").state_dict(), weights(folder, "pruned"))
+    assert same(load_model(own.path).state_dict(), weights(folder, folder.summary()["chosen"]))
     assert same(load_model(own.path / "earlier" / "1").state_dict(), first)
