@@ -20,6 +20,9 @@ from clients.phases import (
     thresholds,
     training,
 )
+from clients.phases.private import gate
+from clients.phases.private.table import RELEASES
+from fl_debias.protocol.private.releases import Release
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
@@ -74,20 +77,26 @@ discloses(Describe, startup.describe)
 discloses(OwnUpdate, training.own_update)
 discloses(OwnFigures, scoring.own_figures)
 
+HANDLERS |= {kind.__name__: (kind, handler) for kind, handler in RELEASES.items()}
+
 
 @syncing_once()
 def answer(node: Node, order: Order, names: Sequence[str], debug: bool = False) -> Reply:
     """One reply for all these clients. With `debug`, an unexpected exception is passed on."""
     kind, handler = HANDLERS[order.kind]
     asked, reply = unpack(kind, order.fields, order.tensors), Reply()
-    digest = request_digest(order, asked) if order.masking else ""
+    digest = request_digest(order, asked) if order.masking or isinstance(asked, Release) else ""
     for name in names:
         try:
             client = node.client(order.briefing, name, has_begun=asked.category != "query")
             torch.set_num_threads(client.config.threads)
+            gate.admit(client, asked)
             if is_secure := client.config.privacy.secure:
                 secure.admit(client, order, asked)
-            own = handler(client, asked)
+            if isinstance(asked, Release):
+                own: Any = gate.release(client, order, asked, handler, digest)
+            else:
+                own = handler(client, asked)
             if isinstance(asked, Request):
                 words = encode(own, asked.layout(client.run.schema), order.among)
                 sent = secure.mask(client, order, asked, words, digest) if is_secure else words

@@ -32,6 +32,7 @@ from fl_debias.folders.deployment import CoordinatorFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
 from fl_debias.models.split import SplitModel
+from fl_debias.privacy_checks import require_small_delta, require_trainable
 from fl_debias.protocol.privacy import require_crowds
 from fl_debias.scores.offsets import require_thresholdable
 
@@ -48,7 +49,8 @@ class Survey:
 
     def create_folder(self, out: Path) -> RunFolder:
         folder = RunFolder.create(out, self.config)
-        storage.write_json(folder.notes_file, {"notes": self.notes})
+        if not self.config.privacy.is_private:  # they quote the data, and the report shows them
+            storage.write_json(folder.notes_file, {"notes": self.notes})
         if self.config.data.name in LISTED:
             storage.write_bytes(folder.splits_file, self._splits_csv().encode())
         return folder
@@ -152,6 +154,9 @@ def require_runnable(
     model = build_model(config.model, schema, config.seed)
     if config.privacy.secure:
         _require_summable(config, sizes, model)
+    if config.privacy.is_private:
+        require_small_delta(config.privacy.delta, sum(map(sum, sizes.values())))
+        require_trainable(config, schema, model)
     if config.debiases:
         validation = sum(sizes[name][1] for name in roles(sizes, config.late_clients).members)
         if config.bise.data_path:

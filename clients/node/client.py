@@ -18,6 +18,8 @@ from fl_debias.data.inputs.resident import resident, resident_bytes
 from fl_debias.models.build import build_model
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
+from fl_debias.privacy_checks import require_rows_apart
+from fl_debias.protocol.private.account import Account
 from fl_debias.protocol.envelopes import Briefing
 from fl_debias.protocol.privacy import FEWEST
 
@@ -30,6 +32,7 @@ class Run:
         self.config = Config.model_validate(briefing.config)
         self.device = pick_device(self.config.device)
         self.gated: dict[str, GatedModel] = {}  # the search's frozen model, by its digest
+        self._is_rehearsed = False
 
     @cached_property
     def schema(self) -> Schema:
@@ -41,6 +44,11 @@ class Run:
         """The architecture. Each message overwrites all its weights."""
         model = build_model(self.config.model, self.schema, self.config.seed, with_weights=False)
         return model.placed(self.device)
+
+    def require_rows_apart(self) -> None:
+        if self.config.model.is_users and not self._is_rehearsed:
+            require_rows_apart(self.skeleton.eval(), self.schema)
+            self._is_rehearsed = True
 
 
 class Client:
@@ -62,6 +70,14 @@ class Client:
     def identity(self) -> Identity | None:
         """Simulated clients have nobody to prove themselves to."""
         return None
+
+    @property
+    def account_file(self) -> Path:
+        """Of what it has released under differential privacy, in this run."""
+        return self.folder / "account.json"
+
+    def require_affordable(self, account: Account) -> None:
+        """Only a real site has a budget that spans runs."""
 
     def seeded(self, *context: str | int) -> AbstractContextManager[None]:
         return seeds.seeded(self.config.seed, self.name, *context)

@@ -11,7 +11,7 @@ from fl_debias.folders.deployment import NodeConfig
 from fl_debias.protocol.envelopes import Order, Reply
 from fl_debias.protocol.secure import Deal, Unmask
 
-_SHOWN = ("round", "stage", "clients", "heard", "lost")
+_SHOWN = ("round", "stage", "step", "noise", "rate", "clients", "heard", "lost")
 
 
 def record(node: NodeConfig, order: Order, reply: Reply) -> None:

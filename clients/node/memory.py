@@ -15,6 +15,8 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def advice(kind: str) -> str:
+    if kind.startswith("Noisy"):
+        return "it ran out of memory. Run fewer clients at once, or a smaller model."
     return (
         "it ran out of memory. Run fewer clients at once (lower workers, or raise gpu_share), "
         f"or lower {_BATCH_SIZES.get(kind, 'train.batch_size')}."

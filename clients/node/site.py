@@ -3,8 +3,10 @@
 For each run it keeps a run folder of its own, so that `predict` and `export` work there offline.
 """
 
+import hashlib
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 from clients import policy
@@ -23,6 +25,7 @@ from fl_debias.folders.deployment import NodeConfig, SiteFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.saved import SavedModel
 from fl_debias.protocol.envelopes import Briefing, Order, Reply
+from fl_debias.protocol.private.account import Account
 
 _LAST: dict[str, "Site"] = {}  # by name; it lasts as long as the site's worker process
 
@@ -63,10 +66,21 @@ class Site(Client):
         if self.node.policy:
             self.fewest = self.node.policy.min_sites
             policy.require_no_identifiers(self.config, self.shard)
+            policy.require_budget(self.node, self.config, self.shard, self.account_file)
 
     @property
     def identity(self) -> Identity:
         return Identity(SiteFolder(self.node.folder))
+
+    @cached_property
+    def account_file(self) -> Path:
+        """Settings that could put a record into another split begin another account."""
+        settings = self.config.model_dump_json(include={"data", "seed", "privacy"})
+        digest = hashlib.sha256(settings.encode()).hexdigest()[:32]
+        return self.node.ledger / f"{self.home.path.name}.{digest}.json"
+
+    def require_affordable(self, account: Account) -> None:
+        policy.require_within_total(self.node, account)
 
     def keep(self, stage: str, shared: SavedModel, own: Tensors, result: storage.Json) -> None:
         home, marker = self.home, self.home.path / "edition.json"

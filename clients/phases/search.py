@@ -69,7 +69,7 @@ def _source(client: Client, request: Searching) -> tuple[LocalSource, Groups]:
     settings, groups, gated = (
         client.config.bise,
         Groups(client, request.counts),
-        _frozen_model(client.run, request),
+        frozen_model(client.run, request),
     )
     masks = Masks(gated.structure.units, gated.feature_size, request.counts.shape[1:], settings)
     masks.load_state_dict(request.masks)
@@ -78,7 +78,7 @@ def _source(client: Client, request: Searching) -> tuple[LocalSource, Groups]:
     return LocalSource(gated, masks, train, groups.weights, validation, rows), groups
 
 
-def _frozen_model(run: Run, request: Searching) -> GatedModel:
+def frozen_model(run: Run, request: Searching) -> GatedModel:
     """It is kept on disk, for a node that restarts or has not yet been asked."""
     path = run.state_root / f"frozen.{storage.file_name(request.digest)}.safetensors"
     if request.structure and not path.exists():

@@ -89,6 +89,14 @@ def mask(
     return masks.add_masks(words, own, masks.occasion(order, digest))
 
 
+def fewest_in_sum(client: Client, masking: Masking) -> int:
+    """With fewer replies, the masks of this sum cannot be lifted."""
+    _require_crowd(client, masking.clients, client.fewest)
+    if masking.dealt:
+        return int(_dealing(client, masking.nonce, "seeds")["threshold"])
+    return len(masking.clients)
+
+
 def unmask(client: Client, question: Unmask) -> Shares:
     state, heard = _dealing(client, question.nonce, "shares"), question.heard
     _require_crowd(client, heard, state["threshold"])

@@ -1,6 +1,7 @@
 """A client's part in start-up."""
 
 from clients.node.client import Client
+from clients.phases.private.startup import form_only
 from fl_debias.base.errors import UserError
 from fl_debias.data.tables.cells import category_key
 from fl_debias.preflight import group_counts
@@ -10,13 +11,14 @@ from fl_debias.protocol.statistics import Measure, StatisticSums, names_only
 
 def describe(client: Client, question: Describe) -> Description:
     own = client.shard.describe()
-    if not client.config.privacy.secure:
+    if not ((privacy := client.config.privacy).secure or privacy.is_private):
         return Description(client.name, own)
     classes = client.config.data.classes
     if classes and set(map(category_key, own["labels"])) - set(map(category_key, classes)):
         raise UserError("it has labels outside data.classes.")
     shown = {"labels": classes or own["labels"], "biases": own["biases"], "sizes": own["sizes"]}
-    return Description(client.name, shown | {"inputs": names_only(own["inputs"])})
+    shown |= form_only(client, own) if privacy.is_private else {"inputs": names_only(own["inputs"])}
+    return Description(client.name, shown)
 
 
 def measure(client: Client, request: Measure) -> StatisticSums:

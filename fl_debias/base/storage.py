@@ -65,7 +65,11 @@ def read_json(path: Path) -> Json:
 
 
 def write_tensors(
-    path: Path, tensors: "Tensors", fields: Json | None = None, may_wait: bool = False
+    path: Path,
+    tensors: "Tensors",
+    fields: Json | None = None,
+    may_wait: bool = False,
+    durable: bool = True,
 ) -> None:
     """A file that nothing relies on until `syncing_once` ends `may_wait` for that."""
     from safetensors.torch import save
@@ -73,7 +77,7 @@ def write_tensors(
     header = json.dumps({"format": FORMAT} | (fields or {}))
     packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
     waiting = _unsynced.get() if may_wait else None
-    write_bytes(path, save(packed, {"fl_debias": header}), durable=waiting is None)
+    write_bytes(path, save(packed, {"fl_debias": header}), durable=durable and waiting is None)
     if waiting is not None:
         waiting.append(path)
 

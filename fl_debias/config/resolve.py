@@ -18,6 +18,7 @@ from fl_debias.config import layers
 from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
+from fl_debias.config.private import private_defaults, require_private_form
 from fl_debias.data.effect import NO_IMAGES
 from fl_debias.data.own.recognise import recognise
 from fl_debias.data.own.roles import require_bands
@@ -52,6 +53,7 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
             from_file.pop(key, None)
             added.pop(key, None)
     base = _starting_point(preset, added | from_file | overrides) | added
+    base = private_defaults(base, from_file | overrides)
 
     # An override may silence a file's value, unless that value never had an effect.
     given = from_file | overrides
@@ -206,6 +208,8 @@ def _settle_algorithm(flat: Flat, base: Flat, given: Flat) -> None:
 
 
 def _validate(flat: Flat) -> Config:
+    if flat.get("privacy.epsilon") is not None:
+        flat = flat | {"data.splitting": "independent"}
     # Sections are always validated, so that their default paths are made absolute here and now.
     config = _check(Config, {"data": {}} | layers.nest(flat))
     if config.model.name == "transformer" and config.data.tokenizer is None:
@@ -243,6 +247,8 @@ def _require_consistent(config: Config) -> None:
         raise UserError("No data leaves a real site, so bise.where=central needs bise.data_path.")
     if config.is_deployed and config.data.name in LISTED and not config.data.label:
         raise UserError("Set data.label to the column to predict.")
+    if config.privacy.is_private:
+        require_private_form(config)
     require_bands(config.data, config.is_deployed)
     if config.sites:
         require_holdout(config.data.holdout, config.sites)

@@ -105,6 +105,9 @@ class DataSettings(Settings):
     """Share of the training rows held out for validation, unless the data has such a split."""
     test: float = Field(default=0.25, gt=0, le=0.5)
     """Share of all rows held out for testing, unless the data has such a split."""
+    splitting: Literal["stratified", "independent"] = "stratified"
+    """Hold out a share of every group, or let each row's own content decide. The second leaves the
+    other rows where they are when one is added, and `privacy.epsilon` always uses it."""
 
     rules: int = Field(default=2, ge=1, le=2)
     """The edition of the rules by which files are read. A run keeps the one that it began with."""

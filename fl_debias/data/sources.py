@@ -18,6 +18,7 @@ from fl_debias.data.benchmarks.tiny_imagenet import tiny_imagenet
 from fl_debias.data.dataset import Array, Column, Dataset, Shard, Split
 from fl_debias.data.own import forms
 from fl_debias.data.own.datasets import datasets
+from fl_debias.data.partition.content import carve_by_content
 from fl_debias.data.partition.deal import deal
 from fl_debias.data.partition.file import read_partition
 from fl_debias.data.partition.shift import Shifted
@@ -95,7 +96,10 @@ def simulate(
 
     require_holdout(data.holdout, owners.names)
     trains = ~np.isin(owners.names, data.holdout)[owners.codes]
-    _carve(dataset, data, rows[trains], owners.codes[trains], splits, rng)
+    if data.splitting == "independent":
+        carve_by_content(dataset, data, rows[trains], owners.codes[trains], splits, seed)
+    else:
+        _carve(dataset, data, rows[trains], owners.codes[trains], splits, rng)
     splits[rows[~trains]] = Split.TEST
     if data.form in OWN:
         notes += _on_splits(dataset, data, rows, splits[rows])

@@ -97,6 +97,8 @@ class Policy(BaseModel):
     min_sites: int = Field(default=3, ge=3, alias="min-sites")  # in each secure sum, with this one
     modules: list[str] = []  # each is MODULE, or MODULE:ATTRIBUTE
     transformers: list[str] = []
+    epsilon: float | None = Field(default=None, gt=0, le=1000)  # for all runs together
+    delta: float = Field(default=1e-5, ge=1e-12, lt=1)
 
     @classmethod
     def of(cls, text: str) -> "Policy":
@@ -121,6 +123,11 @@ class NodeConfig:
     @property
     def log_file(self) -> Path:
         return self.state_dir / "log.jsonl"
+
+    @property
+    def ledger(self) -> Path:
+        """The account of each run under differential privacy. No run can have this name."""
+        return self.state_dir / "privacy.ledger"
 
     @classmethod
     def of(cls, values: dict[str, object], base: Path) -> "NodeConfig":

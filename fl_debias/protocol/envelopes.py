@@ -96,7 +96,7 @@ def unpack(kind: type[T], plain: Json, tensors: Tensors) -> T:
 
 @cache
 def _forms(kind: Any) -> dict[str, Any]:
-    hints = {f.name: get_type_hints(kind)[f.name] for f in fields(kind)}
+    hints = {f.name: get_type_hints(kind, include_extras=True)[f.name] for f in fields(kind)}
     return {
         k: hint if hint in (Tensor, Tensors) else TypeAdapter(hint) for k, hint in hints.items()
     }

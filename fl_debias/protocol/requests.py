@@ -28,6 +28,7 @@ class Request(ABC, Generic[S]):
 
     category: ClassVar[Category] = "train"
     incidental: ClassVar[tuple[str, ...]] = ()  # fields that may be left empty, to the same effect
+    is_free: ClassVar[bool] = False  # no record affects its reply, so it needs no noise
 
     @abstractmethod
     def layout(self, schema: Schema) -> S:
@@ -44,6 +45,7 @@ class Question(ABC, Generic[A]):
     category: ClassVar[Category] = "query"
     is_bulky: ClassVar[bool] = False  # a message then holds one client's answer
     is_safe: ClassVar[bool] = False  # it may be answered under privacy.secure
+    is_free: ClassVar[bool] = False  # and under privacy.epsilon, where its answer is public
     answer_type: type[A]
 
     @abstractmethod

@@ -29,7 +29,7 @@ class OfferKey(Question[Offer]):
     """The client's public key for this run. It comes before all else."""
 
     answer_type = Offer
-    is_safe = True
+    is_safe = is_free = True
 
     def check(self, answer: Offer) -> None:
         _require_hex(answer.key.public, 32)
@@ -38,7 +38,7 @@ class OfferKey(Question[Offer]):
 @dataclass(frozen=True)
 class Deal(Question[Dealt]):
     answer_type = Dealt
-    is_safe = True
+    is_safe = is_free = True
 
     nonce: str
     clients: list[str]
@@ -58,7 +58,7 @@ class Shares:
 @dataclass(frozen=True)
 class Unmask(Question[Shares]):
     answer_type = Shares
-    is_safe = True
+    is_safe = is_free = True
 
     nonce: str
     heard: list[str]

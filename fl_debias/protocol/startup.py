@@ -19,7 +19,7 @@ class Describe(Question[Description]):
     """Names are not yet known, so simulated clients are addressed by their position."""
 
     answer_type = Description
-    is_safe = True  # a secure run's descriptions hold names, and no statistics
+    is_safe = is_free = True  # in such runs a description holds names, and no statistics
 
     def check(self, answer: Description) -> None:
         match answer.data:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, Column, Fetch
@@ -18,6 +19,7 @@ from fl_debias.data.tables.table import header_key
 MAX_CATEGORIES = 200  # of one column; rarer values are coded like unseen ones
 MIN_ROWS = 3  # a category's name leaves a client only if this many training rows have it
 MAX_DEVIATIONS = 10
+SLOTS = 32  # a hashed category takes one of so many inputs, twice over
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Tabular:
         start, (width,) = len(dense), encoding["shape"]
         for name, values in encoding["categorical"].items():
             column = self.categorical[name]
+            if encoding.get("hashed"):
+                own = torch.tensor([_slots(name, value) for value in column.names])
+                slots += (start + own[column.codes]).unbind(1)
+                start += 2 * SLOTS
+                continue
             codes = column.recode(np.arange(len(column.codes)), values)
             slots.append(torch.where(codes < 0, width, start + codes))  # a spare for the unseen
             start += len(values)
@@ -77,6 +84,26 @@ class Tabular:
             return batch[:, :width]
 
         return fetch
+
+
+def _slots(column: str, category: str) -> tuple[int, int]:
+    """Two, so that hardly any two categories are coded alike."""
+    first, second = divmod(seeds.derive(0, column, category) % SLOTS**2, SLOTS)
+    return first, SLOTS + second
+
+
+def hashed_encoding(numeric: Mapping[str, tuple[float, float]], categorical: Sequence[str]) -> Json:
+    """From each numeric column's mean and deviation. It needs no category's name."""
+    return {
+        "kind": "table",
+        "shape": [2 * len(numeric) + 2 * SLOTS * len(categorical)],
+        "numeric": {
+            name: {"mean": mean, "deviation": deviation, "has_gaps": True}
+            for name, (mean, deviation) in numeric.items()
+        },
+        "categorical": {name: [] for name in categorical},
+        "hashed": True,
+    }
 
 
 def table_encoding(descriptions: Mapping[str, Json]) -> Json:

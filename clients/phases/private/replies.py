@@ -1,0 +1,42 @@
+"""The last noised replies that a client sent. A repeated request gets the same, at no new cost."""
+
+from pathlib import Path
+
+from clients.node.client import Client
+from fl_debias.base import storage
+from fl_debias.base.tensors import Tensors
+from fl_debias.protocol.private.account import Account
+from fl_debias.protocol.private.releases import Release
+
+_KEPT_OF_A_KIND = 3  # a server may fall back by one checkpoint
+
+
+class Replies:
+    def __init__(self, client: Client) -> None:
+        self.folder, self.durable = client.folder / "released", client.config.is_deployed
+        self.account = Account(client.account_file)
+
+    def recall(self, digest: str) -> tuple[Tensors, int] | None:
+        """The reply, and among how many clients its noise was shared."""
+        if not (path := self._path(digest)).exists():
+            return None
+        values, fields = storage.read_tensors(path)
+        return values, fields["makers"]
+
+    def last(self, kind: type[Release]) -> Tensors | None:
+        found = [self.recall(digest) for digest in self._digests(kind)[-1:]]
+        return found[0][0] if found and found[0] else None
+
+    def keep(self, digest: str, request: Release, values: Tensors, makers: int) -> None:
+        """With the account, which has this release in it. Both are on the disk afterwards."""
+        path, fields = self._path(digest), {"makers": makers}
+        storage.write_tensors(path, values, fields, durable=self.durable)
+        self.account.save(self.durable)
+        for old in self._digests(type(request))[-_KEPT_OF_A_KIND - 1 : -_KEPT_OF_A_KIND]:
+            self._path(old).unlink(missing_ok=True)
+
+    def _digests(self, kind: type[Release]) -> list[str]:
+        return [d for d, (name, *_) in self.account.releases.items() if name == kind.__name__]
+
+    def _path(self, digest: str) -> Path:
+        return self.folder / f"{digest}.safetensors"

@@ -1,0 +1,88 @@
+"""A step of training or fine-tuning, and DBE's means.
+
+PRBM takes no part: fitted to all of a client's records, it would carry each into every other's
+gradient. It is fitted afterwards, for the client's own model.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bise_pruning.samples import Samples
+from bise_pruning.surgery import cut
+from clients.node.client import Client
+from clients.phases.private.gradients import clipped_sum, clipping, finite
+from clients.phases.private.replies import Replies
+from clients.phases.private.sampling import drawn_batches
+from fl_debias.base.tensors import Tensors
+from fl_debias.debiasing.stages import GLOBAL
+from fl_debias.protocol.private.releases import LARGEST_LOSS, NoisyFeatures, NoisyGradient
+from fl_debias.scores.counts import count_hits
+
+
+def features(client: Client, request: NoisyFeatures) -> Tensors:
+    client.run.skeleton.load_state_dict(request.model)
+    own = client.run.skeleton.features(client.data.train)
+    return {"features": _bounded(own).double().sum(0), "rows": torch.tensor(len(own))}
+
+
+def gradient(client: Client, request: NoisyGradient) -> Tensors:
+    config, run, is_first = client.config, client.run, request.stage == GLOBAL.name
+    model = cut(run.skeleton, request.plan).placed(run.device) if request.plan else run.skeleton
+    model.eval().load_state_dict(request.trained | request.fixed)
+    offsets, pull = request.offsets.to(run.device), _pull(client, request.consensus)
+    smoothing = 0.0 if is_first else config.bise.finetune.label_smoothing
+
+    def loss(logits: Tensor, features: Tensor, labels: Tensor, shifts: Tensor) -> Tensor:
+        own = _cross_entropy(logits + shifts, labels, smoothing)
+        return own if pull is None else own + _bounded(features) @ pull
+
+    sums = {k: torch.zeros(v.shape).double() for k, v in request.parts(run.schema).items()}
+    augment = config.train.augment if is_first else config.bise.finetune.augment
+    for inputs, labels, biases in drawn_batches(client, request.rate, request.chances, augment):
+        shifts = offsets[tuple(biases.T)].expand(len(labels), -1)
+        names, bound = list(request.trained), config.train.clip or 1
+        gradients, logits = clipped_sum(model, names, bound, loss, inputs, labels, shifts)
+        for name, own in gradients.items():
+            sums[f"gradient/{name}"] += own.cpu()
+        sums["loss"] += loss_sum(_cross_entropy(logits + shifts, labels))
+        if request.counts_hits:
+            samples = Samples(id, labels.cpu(), biases.cpu())
+            hits = count_hits(logits.argmax(1).cpu(), samples, run.schema.group_shape)
+            sums["hits"] += right_and_wrong(hits)
+    return sums
+
+
+def loss_sum(losses: Tensor) -> Tensor:
+    return (finite(losses.detach()) / LARGEST_LOSS).clamp(0, 1).sum().cpu()
+
+
+def right_and_wrong(hits: Tensor) -> Tensor:
+    """From hits and rows, which a record may move both."""
+    return torch.stack([hits[0], hits[1] - hits[0]])
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    logs = functional.log_softmax(logits, 1)
+    return -logs.gather(1, labels[:, None])[:, 0].lerp(logs.mean(1), smoothing)
+
+
+def _bounded(features: Tensor) -> Tensor:
+    """Clipped to a root mean square of 1, and then scaled to a length of 1."""
+    features = features.nan_to_num(0, 0, 0)
+    squares = features.detach().square().sum(1, keepdim=True)
+    return features * clipping(squares, math.sqrt(features.shape[1]))
+
+
+def _pull(client: Client, consensus: Tensor) -> Tensor | None:
+    """The derivative of DBE's penalty by this client's mean, at the noised mean that it sent."""
+    sent = Replies(client).last(NoisyFeatures) if consensus.numel() else None
+    if sent is None:
+        return None
+    request, dbe = NoisyFeatures(round=0, model={}), client.config.dbe
+    total, rows = (sent[part] / request.gain(part) for part in ("features", "rows"))
+    mean = total / rows.maximum(total.norm())
+    scale = 1 if dbe.distance == "mse" else 2 * len(mean)
+    return (dbe.kappa * scale * (mean - consensus)).float().to(client.run.device)

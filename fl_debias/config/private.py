@@ -1,0 +1,102 @@
+"""The settings under differential privacy: its own defaults, and what has no private form."""
+
+from collections.abc import Iterator
+
+from fl_debias.base.errors import UserError
+from fl_debias.config.layers import Flat
+from fl_debias.config.model import Config
+
+_DEFAULTS: Flat = {
+    "analysis": False,
+    # Adam's steps do not grow with the noise, so one rate suits any epsilon and any amount of data.
+    "train.optimizer": "adam",
+    "train.lr": 0.005,
+    "train.schedule": "cosine",
+    "train.weight_decay": 0.0,
+    "train.clip": 1.0,
+    "dbe.kappa": 0.05,
+    "bise.schedule": "sampled",
+    "bise.select": "last",
+    "bise.steps": 30,
+    "bise.baselines": [],
+    "bise.finetune.optimizer": "adam",
+    "bise.finetune.lr": 0.002,
+    "bise.finetune.steps": 80,
+    "bise.finetune.rounds": 20,
+    "bise.finetune.augment": "none",
+    "bise.finetune.sampling_power": 1.0,
+    "bise.finetune.logit_adjustment": 0.0,
+}
+_BY_MODEL: dict[str, Flat] = {
+    "mlp": {"model.width": 0.32, "model.depth": 1},
+    "compact": {"model.width": 0.5},
+}
+
+# Settings without effect, and why.
+UNUSED = {
+    "train.batch_size train.epochs train.drop_last bise.batch_size bise.max_rows "
+    "bise.finetune.batch_size": "privacy.sampling and the numbers of steps take its place",
+    "train.keep_optimizer bise.finetune.server_momentum": "the server takes every step",
+    "train.kernels train.precision": "each record's gradient is computed apart, in float32",
+    "train.private_rate": "PRBM is fitted only after training",
+    "evaluate_every": "only finished models are scored",
+    "dbe.momentum dbe.client_mean dbe.consensus": "the means are measured anew in each round",
+    "bise.probe_epochs": "the probes train only along with the masks",
+    "bise.finetune.contrast bise.finetune.mix_statistics": "no record may affect another's loss",
+}
+
+
+def private_defaults(base: Flat, given: Flat) -> Flat:
+    """`base` comes from a preset and from the data, and is meant for training without noise."""
+    if given.get("privacy.epsilon") is None:
+        return base
+    model = (base | given).get("model.name", "compact")
+    # Edges that were found in the data are the values of single records.
+    return base | _DEFAULTS | _BY_MODEL.get(model, {}) | {"data.bands": []}
+
+
+def require_private_form(config: Config) -> None:
+    """A site checks this again, since the server may send any settings."""
+    for is_wrong, cause in _obstacles(config):
+        if is_wrong:
+            raise UserError(f"privacy.epsilon {cause}")
+
+
+def _obstacles(config: Config) -> Iterator[tuple[bool, str]]:
+    data, bise, privacy = config.data, config.bise, config.privacy
+    yield (
+        privacy.budget.allowance <= 0,
+        f"is too small to release anything with privacy.delta={privacy.delta:g}. Raise it.",
+    )
+    yield data.splitting != "independent", "needs data.splitting=independent."
+    yield (
+        data.group is not None,
+        "protects one row, and data.group says that a person has several. Keep one row for each "
+        "person, or leave out data.group and accept that only single rows are protected.",
+    )
+    yield (
+        data.name in ("text", "civilcomments") and not data.tokenizer,
+        "cannot hide a vocabulary that is drawn from the texts. Use model.name=transformer.",
+    )
+    yield (
+        config.algorithm.name != "fedavg",
+        f"has no form of algorithm.name={config.algorithm.name}. Use fedavg: under it the server "
+        "takes every step, so no client can drift.",
+    )
+    yield config.participation < 1, "samples rows, not clients. Leave out participation."
+    yield config.train.clip is None, "needs train.clip, the bound on one record's gradient."
+    yield config.analysis, "does not cover the feature analysis. Set analysis=false."
+    yield (
+        config.rounds > privacy.steps,
+        f"spreads privacy.steps={privacy.steps} over the rounds, so rounds={config.rounds} is too "
+        "many. Raise the one, or lower the other.",
+    )
+    if config.debiases:
+        yield config.infers_bias, "needs bias labels for BISE. Set data.bias, or bise.enabled=false."
+        yield bise.schedule != "sampled", "needs bise.schedule=sampled."
+        yield bise.select != "last", "needs bise.select=last."
+        yield (
+            bise.where == "central" and not bise.data_path,
+            "does not cover BISE on the pooled data. Set bise.where=federated, or give public data "
+            "as bise.data_path.",
+        )

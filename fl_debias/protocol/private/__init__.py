@@ -1,0 +1,1 @@
+"""Differential privacy: the requests that are answered with noise, and what each one costs."""

@@ -1,0 +1,183 @@
+"""Every request that a client answers under differential privacy.
+
+Each is a sum over the records of its splits, scaled so that one record moves it by a length of at
+most 1. A reply with several parts gives each a share of that length, squared.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from bise_pruning.structure import Plan
+from fl_debias.base.tensors import Tensors, prefixed
+from fl_debias.data.dataset import Schema
+from fl_debias.protocol.private.accounting import LEAST_NOISE, MOST_NOISE
+from fl_debias.protocol.requests import BadReply, Request, Sizes
+from fl_debias.protocol.search import Searching
+from fl_debias.protocol.sums import Scale, Sum, zeros
+
+LARGEST_LOSS = 5.0  # of one record, as it is reported
+_LARGEST_SUM = 1e10  # what a damaged secure sum exceeds, and no data
+
+
+@dataclass(frozen=True)
+class Noised(Sum):
+    # Coarse steps, since the last bits of a float can give its noise away.
+    values: Annotated[Tensors, Scale(16)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release(Request[Noised]):
+    reads: ClassVar[tuple[str, ...]] = ("train",)
+
+    # The standard deviation of the Gaussian noise that the sum must hold.
+    noise: Annotated[float, Field(ge=LEAST_NOISE, le=2 * MOST_NOISE)] = MOST_NOISE
+
+    @property
+    def sampling(self) -> float:
+        """The highest chance that a record is in the sum."""
+        return 1.0
+
+    def parts(self, schema: Schema) -> Tensors:
+        """Tensors with the names and shapes of the reply's."""
+        raise NotImplementedError
+
+    def gain(self, part: str) -> float:
+        """The factor on a part, which a record moves by at most 1 without it."""
+        return 1.0
+
+    def layout(self, schema: Schema) -> Noised:
+        return Noised(self.parts(schema))
+
+    def check(self, sums: Noised, sizes: Sizes) -> None:
+        if any((part.abs() > _LARGEST_SUM).any() for part in sums.values.values()):
+            raise BadReply("its figures are impossible.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyGroups(Release):
+    """Training rows by label and bias."""
+
+    def parts(self, schema: Schema) -> Tensors:
+        return {"rows": zeros(*schema.group_shape)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyValues(Release):
+    """A histogram of each numeric column. A bin includes its lower edge."""
+
+    edges: Tensor  # [columns, bins - 1]
+
+    def parts(self, schema: Schema) -> Tensors:
+        return {"rows": zeros(len(self.edges), self.edges.shape[1] + 1)}
+
+    def gain(self, part: str) -> float:
+        return len(self.edges) ** -0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyFeatures(Release):
+    """For DBE: the sum of the features, and the rows. A client keeps its own noised reply."""
+
+    round: int
+    model: Tensors
+
+    def parts(self, schema: Schema) -> Tensors:
+        return {"features": zeros(self.model["head.weight"].shape[1]), "rows": zeros()}
+
+    def gain(self, part: str) -> float:
+        return math.sqrt(0.9 if part == "features" else 0.1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sampled(Release):
+    rate: Annotated[float, Field(gt=0, le=1)]
+    # Each group's chance, as a share of the rate. All are accounted at the full rate.
+    chances: Tensor
+
+    @property
+    def sampling(self) -> float:
+        return self.rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyGradient(_Sampled):
+    """One step of training or fine-tuning: each record's gradient, clipped and added."""
+
+    stage: str
+    step: int
+    plan: Plan
+    trained: Tensors
+    fixed: Tensors
+    offsets: Tensor  # [values of bias 1, ..., labels], added to the logits in the loss
+    consensus: Tensor  # DBE's mean, or empty
+    counts_hits: bool  # by group: the right answers, and the wrong ones
+
+    def parts(self, schema: Schema) -> Tensors:
+        hits = {"hits": zeros(2, *schema.group_shape)} if self.counts_hits else {}
+        return prefixed("gradient", self.trained) | {"loss": zeros()} | hits
+
+    def gain(self, part: str) -> float:
+        shares = {"loss": 0.01, "hits": 0.1 * self.counts_hits}
+        return math.sqrt(shares.get(part, 1 - sum(shares.values())))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyMaskGradient(Searching, _Sampled):
+    """One step of the search. Mutual information ties a batch together, so it is taken apart.
+
+    `slopes` are its derivatives by the joint table of each bias and its probe, from the tables that
+    earlier steps released. With those as constants, each record has a gradient of its own.
+    """
+
+    slopes: Tensors  # by the bias's position; empty where gamma is 0
+
+    def parts(self, schema: Schema) -> Tensors:
+        probes = {k: v for k, v in self.masks.items() if k.startswith("probes.") and self.slopes}
+        own = prefixed("probe", probes) | prefixed("joint", self.slopes)
+        return {"gates": self.masks["logits"], "loss": zeros()} | own
+
+    def gain(self, part: str) -> float:
+        each = {"probe": 0.15, "joint": 0.05}
+        if (kind := part.partition("/")[0]) in each:
+            return math.sqrt(each[kind] / len(self.slopes))
+        return math.sqrt(0.01 if part == "loss" else 0.99 - sum(each.values()) * bool(self.slopes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyScores(Release):
+    """For thresholds: a histogram of a model's scores, for each group of the training rows."""
+
+    category = "evaluate"
+
+    plan: Plan
+    model: Tensors
+    edges: Tensor
+
+    def parts(self, schema: Schema) -> Tensors:
+        return {"rows": zeros(math.prod(schema.group_shape[1:]), 2, len(self.edges) + 1)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyHits(Release):
+    """Score a finished model: right and wrong answers by group. Each client keeps the model."""
+
+    category = "evaluate"
+    reads = ("validation", "test")
+
+    stage: str
+    plan: Plan
+    model: Tensors
+    counts: Tensor
+    late: list[str]
+
+    def parts(self, schema: Schema) -> Tensors:
+        groups = zeros(2, *schema.group_shape)
+        return {"validation": groups, "test": groups, "mistaken": groups[0]}
+
+    def gain(self, part: str) -> float:
+        """`mistaken` holds the wrong test answers by the answer given, and the bias."""
+        return math.sqrt({"validation": 1.0, "test": 0.8, "mistaken": 0.2}[part])
