@@ -104,7 +104,7 @@ def best_so_far(session: Session) -> Json:
 def settle_choice(session: Session) -> None:
     """Record the stage to use, and tell each real site that holds it and does not know yet."""
     folder, choice = session.folder, best_so_far(session)
-    stage, before, untold = choice["stage"], folder.result("choice") or {}, []
+    stage, before, untold = choice["stage"], folder.result("choice") or {}, list[str]()
     if session.config.is_deployed and len(session.made) > 1:
         untold = before["untold"] if before.get("stage") == stage else [*session.federation.sizes]
         lacking = folder.unscored(stage)
