@@ -17,7 +17,12 @@ def mutual_information(probe_logits: Tensor, bias: Tensor) -> Tensor:
     if samples < 2:
         return probe_logits.new_zeros(())
     truth = functional.one_hot(bias, values).to(probe_logits.dtype)
-    joint = (truth.T @ probe_logits.softmax(dim=1) / samples).clamp(min=1e-15)
+    return information_of(truth.T @ probe_logits.softmax(dim=1) / samples)
+
+
+def information_of(joint: Tensor) -> Tensor:
+    """The same, from the shares of the samples by true and by probed value."""
+    joint = joint.clamp(min=1e-15)
     # The floor keeps the gradient finite where a value is absent and hardly ever guessed.
     independent = (joint.sum(1, keepdim=True) * joint.sum(0, keepdim=True)).clamp(min=1e-18)
-    return torch.sum(joint * torch.log(joint / independent)) / math.log(values)
+    return torch.sum(joint * torch.log(joint / independent)) / math.log(len(joint))

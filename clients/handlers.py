@@ -22,7 +22,6 @@ from clients.phases import (
 )
 from clients.phases.private import gate
 from clients.phases.private.table import RELEASES
-from fl_debias.protocol.private.releases import Release
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
@@ -31,6 +30,7 @@ from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
 from fl_debias.protocol.finetune import CountHits, Finetune
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
 from fl_debias.protocol.masks import request_digest
+from fl_debias.protocol.private.releases import Release
 from fl_debias.protocol.requests import A, Question, Request
 from fl_debias.protocol.scoring import Choose, CountTestScores, OwnFigures, Score
 from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks

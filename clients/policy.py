@@ -12,11 +12,11 @@ from fl_debias.base.errors import UserError
 from fl_debias.config.model import Config
 from fl_debias.data.dataset import Shard
 from fl_debias.folders.deployment import NodeConfig, Policy
+from fl_debias.launch.bundle import package_folder
 from fl_debias.privacy_checks import require_small_delta
+from fl_debias.protocol.envelopes import Briefing
 from fl_debias.protocol.private.account import Account, cost_of_all
 from fl_debias.protocol.private.accounting import Budget
-from fl_debias.launch.bundle import package_folder
-from fl_debias.protocol.envelopes import Briefing
 
 _PACKAGES = ("bise_pruning", "fl_debias", "strategies", "clients")
 _FLOWERS_OWN = ("pyproject.toml", ".info/CONTENT")

@@ -14,6 +14,7 @@ from fl_debias.report.summary import record_last_round, write_summary
 from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
 from strategies.phases import finetune, identifier, scoring, search, startup, thresholds, training
+from strategies.phases.private import table as private
 from strategies.session import Made, Session
 
 # Each makes a stage's model from the one that the stage starts with.
@@ -34,8 +35,8 @@ def run_experiment(
     config = session.config
     torch.set_num_threads(config.threads)
     folder.set_status("running")
-    startup.meet(session)
-    if config.debiases:
+    (private.meet if config.privacy.is_private else startup.meet)(session)
+    if config.debiases and not config.privacy.is_private:
         identifier.settle_groups(session)
 
     _make(session, GLOBAL)
@@ -69,11 +70,14 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
 
 def _make(session: Session, stage: Stage) -> None:
     start = session.made[stage.start] if stage.start else Made(session.initial_model())
+    is_private = session.config.privacy.is_private
     try:
-        made = PHASES[stage.phase](session, stage, start)
+        made = (PHASES | private.PHASES if is_private else PHASES)[stage.phase](
+            session, stage, start
+        )
     except BiseError as error:
         raise RunError(str(error)) from error
-    scoring.score(session, stage, made)
+    (private.score if is_private else scoring.score)(session, stage, made)
     if not stage.is_baseline:
         session.made[stage.name] = made
 

@@ -19,9 +19,9 @@ from fl_debias.models.build import build_model
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
 from fl_debias.privacy_checks import require_rows_apart
-from fl_debias.protocol.private.account import Account
 from fl_debias.protocol.envelopes import Briefing
 from fl_debias.protocol.privacy import FEWEST
+from fl_debias.protocol.private.account import Account
 
 
 class Run:
@@ -53,6 +53,7 @@ class Run:
 
 class Client:
     fewest = FEWEST  # clients in a secure sum that it joins
+    is_real = False  # then what it promises must outlast a crash of its machine
 
     def __init__(self, run: Run, name: str, shard: Shard) -> None:
         self.run, self.config, self.name, self.shard = run, run.config, name, shard

@@ -59,6 +59,8 @@ class SiteNode:
 
 
 class Site(Client):
+    is_real = True
+
     def __init__(self, briefing: Briefing, reading: Reading) -> None:
         self.reading, self.node, self.edition = reading, reading.node, briefing.edition
         self.home = RunFolder(self.node.state_dir / storage.file_name(str(briefing.identity)))

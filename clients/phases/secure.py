@@ -32,6 +32,8 @@ def admit(client: Client, order: Order, asked: Request[Any] | Question[Any]) -> 
         raise UserError(f"under privacy.secure it does not answer {order.kind} without masks.")
     if isinstance(asked, OfferKey):
         return
+    if order.among > len(keys):  # it narrows the range, and a refusal would measure the reply
+        raise UserError("it refuses a sum over more clients than the run has.")
     held_out, fewest = len(config.data.holdout), client.fewest
     require_crowds(len(keys), held_out, config.late_clients, config.participation, fewest)
     if identity := client.identity:
@@ -149,7 +151,7 @@ def _dealing(client: Client, nonce: str, needed: str) -> Json:
 
 
 def _keep(client: Client, state: Json) -> None:
-    path, durable = _folder(client) / "deal.json", client.config.is_deployed
+    path, durable = _folder(client) / "deal.json", client.is_real
     storage.write_bytes(path, json.dumps(state).encode(), private=True, durable=durable)
 
 
@@ -184,7 +186,7 @@ def _context(deal: Json, sender: str, receiver: str, public: str) -> bytes:
 
 
 def _ledger(client: Client) -> Ledger:
-    return Ledger(_folder(client) / "ledger", client.config.is_deployed)
+    return Ledger(_folder(client) / "ledger", client.is_real)
 
 
 def _folder(client: Client) -> Path:

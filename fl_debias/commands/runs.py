@@ -59,6 +59,8 @@ def reopen_to_resume(folder: RunFolder, overrides: Flat) -> bool:
     extends = (
         combine(stored, {"rounds": overrides.get("rounds", before.rounds)}).rounds != before.rounds
     )
+    if extends:
+        _require_unspent(before, "More rounds")
     if extends and before.train.schedule == "cosine":  # or the rate would jump to a longer cosine
         stored |= {"train.past_rates": past, "train.restart_lr": None}
     config = _changed(stored, overrides, "resume", ("rounds", *["train.restart_lr"] * extends))
@@ -78,7 +80,7 @@ def reopen_to_prune(folder: RunFolder, overrides: Flat) -> Path:
     """Where the earlier results went."""
     if folder.result(GLOBAL.name) is None:
         raise UserError(f"{folder.path} has not finished training. Use `fl-debias resume` first.")
-    before = folder.config()
+    _require_unspent(before := folder.config(), "Pruning anew")
     # A run without BISE stores none of its settings, so its preset supplies them.
     preset = read_preset(before.preset) if before.preset in presets() else {}
     recipe = {key: value for key, value in preset.items() if key.startswith("bise.")}
@@ -91,6 +93,14 @@ def reopen_to_prune(folder: RunFolder, overrides: Flat) -> Path:
     earlier = folder.archive(keep_global=True)
     folder.write_config(config)
     return earlier
+
+
+def _require_unspent(config: Config, what: str) -> None:
+    if epsilon := config.privacy.epsilon:
+        raise UserError(
+            f"{what} would need more privacy, and this run's budget, privacy.epsilon={epsilon:g}, "
+            "is spent on the settings that it began with. Start a new run; the two epsilons add up."
+        )
 
 
 def _announce_rate(folder: RunFolder, console: Console) -> None:

@@ -48,11 +48,13 @@ UNUSED = {
 
 def private_defaults(base: Flat, given: Flat) -> Flat:
     """`base` comes from a preset and from the data, and is meant for training without noise."""
-    if given.get("privacy.epsilon") is None:
+    if (flat := base | given).get("privacy.epsilon") is None:
         return base
-    model = (base | given).get("model.name", "compact")
+    own = _DEFAULTS | _BY_MODEL.get(flat.get("model.name", "compact"), {})
+    if flat.get("privacy.secure"):  # the more sites may drop out, the less noise they can share
+        own["quorum"] = 1.0
     # Edges that were found in the data are the values of single records.
-    return base | _DEFAULTS | _BY_MODEL.get(model, {}) | {"data.bands": []}
+    return base | own | {"data.bands": []}
 
 
 def require_private_form(config: Config) -> None:
@@ -84,7 +86,11 @@ def _obstacles(config: Config) -> Iterator[tuple[bool, str]]:
         "takes every step, so no client can drift.",
     )
     yield config.participation < 1, "samples rows, not clients. Leave out participation."
-    yield config.train.clip is None, "needs train.clip, the bound on one record's gradient."
+    yield data.share < 1, "needs all the rows, since data.share picks them in view of each other."
+    yield (
+        (config.train.clip or 0) < 1e-6,
+        "needs a train.clip of 1e-6 or more, as the bound on one record's gradient.",
+    )
     yield config.analysis, "does not cover the feature analysis. Set analysis=false."
     yield (
         config.rounds > privacy.steps,
@@ -92,7 +98,10 @@ def _obstacles(config: Config) -> Iterator[tuple[bool, str]]:
         "many. Raise the one, or lower the other.",
     )
     if config.debiases:
-        yield config.infers_bias, "needs bias labels for BISE. Set data.bias, or bise.enabled=false."
+        yield (
+            config.infers_bias,
+            "needs bias labels for BISE. Set data.bias, or bise.enabled=false.",
+        )
         yield bise.schedule != "sampled", "needs bise.schedule=sampled."
         yield bise.select != "last", "needs bise.select=last."
         yield (

@@ -36,6 +36,7 @@ class RunFolder:
         self.splits_file = self.path / "splits.csv"
         self.absences_file = self.path / "absences.json"
         self.sites_file = self.path / "sites.json"
+        self.account_file = self.path / "account.json"  # of what it spent of privacy.epsilon
         self.checkpoints = self.path / "checkpoints"
         self.models = self.path / "models"
         self.results = self.path / "results"

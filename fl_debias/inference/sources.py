@@ -139,6 +139,8 @@ class Reader:
             blank &= (gaps := (np.array(cells.names) == MISSING)[cells.codes])
             if gaps.all():
                 self.notes.append(f"{column} is empty.")
+            elif self.encoding.get("hashed"):  # no category is known by name
+                continue
             elif (unseen := ~np.isin(cells.names, values)[cells.codes]).any():
                 example = cells.names[cells.codes[unseen.argmax()]]
                 self.notes.append(

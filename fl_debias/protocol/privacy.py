@@ -20,7 +20,7 @@ class PrivacySettings(Settings):
     the whole run. Smaller is more private; 1 is strong, and 8 is weak."""
     delta: float = Field(default=1e-5, ge=1e-12, lt=1)
     """The chance that this bound fails. It must be under one over the number of rows."""
-    steps: int = Field(default=200, ge=1, le=100_000)
+    steps: int = Field(default=200, ge=1, le=10_000)
     """Training steps, which are spread over the rounds. Each is one exchange."""
     sampling: float = Field(default=0.05, gt=0, le=1)
     """Share of the training rows in a step, on average. It takes the place of batch sizes."""

@@ -110,7 +110,7 @@ class Choose(Question[Receipt]):
 
     answer_type = Receipt
     category = "evaluate"
-    is_safe = True
+    is_safe = is_free = True
 
     stage: str
 

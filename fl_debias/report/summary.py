@@ -9,7 +9,7 @@ from fl_debias.folders.metrics_log import MetricsLog
 from fl_debias.folders.run import RunFolder
 from fl_debias.report import cautions
 from fl_debias.report.figures import HELD_OUT, Scorer, tables
-from fl_debias.report.privacy import is_noisy
+from fl_debias.report.privacy import is_noisy, on_noise, privacy_entry
 from fl_debias.scores.counts import accuracy, group_accuracies
 
 
@@ -52,8 +52,9 @@ def _summarise(folder: RunFolder, status: str, choice: Json | None) -> Json:
     if choice:
         how = {key: choice[key] for key in ("goal", "rule", "scores", "rows") if key in choice}
         summary |= {"chosen": choice["stage"], "choice": how}
-    if config.privacy.secure:
-        summary["privacy"] = {"secure": True}
+    if privacy := privacy_entry(folder):
+        summary["privacy"] = privacy
+    summary["warnings"] += on_noise(results[GLOBAL.name])
 
     if not is_noisy(summary):
         for name, own in list(summary["stages"].items())[1:]:

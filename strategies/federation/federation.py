@@ -12,6 +12,9 @@ from fl_debias.base.tensors import Tensors, section
 from fl_debias.data.dataset import Schema
 from fl_debias.folders.run import RunFolder
 from fl_debias.protocol.envelopes import Briefing, Order, Reply, pack, unpack
+from fl_debias.protocol.masks import request_digest
+from fl_debias.protocol.private.account import DIGEST_LENGTH, Account
+from fl_debias.protocol.private.releases import Release
 from fl_debias.protocol.requests import A, BadReply, Category, Question, Request, Sizes
 from fl_debias.protocol.startup import Describe, Description
 from fl_debias.protocol.sums import S, decode, fits, length
@@ -52,6 +55,8 @@ class Federation:
         self, request: Request[S], clients: Sequence[str], what: str, quorum: float | None = None
     ) -> Total[S]:
         """The sum of the clients' replies. `what` names the exchange in messages."""
+        if isinstance(request, Release):
+            self._charge(request)
         layout = request.layout(self.schema)
         words, heard = self._add(request, clients, what, self._quorum(quorum))
         words = torch.zeros(length(layout), dtype=torch.long) if words is None else words
@@ -70,6 +75,17 @@ class Federation:
 
     def rows(self, clients: Sequence[str]) -> Sizes:
         return Sizes(*map(sum, zip(*(self.sizes[name] for name in clients), strict=True)))
+
+    def noise_makers(self, asked: int, quorum: float | None) -> int:
+        """Among how many clients a release's noise is shared."""
+        return 1
+
+    def _charge(self, release: Release) -> None:
+        """Before it is asked for, so that no client has spent more than the run reports."""
+        account = Account(self.folder.account_file)
+        account.add(request_digest(self._order(release, 0), release)[:DIGEST_LENGTH], release)
+        account.require_within(self.config.privacy.budget)
+        account.save(self.config.is_deployed)
 
     def _add(
         self, request: Request[S], clients: Sequence[str], what: str, quorum: float

@@ -14,7 +14,7 @@ from fl_debias.folders.run import RunFolder
 from fl_debias.protocol import masks
 from fl_debias.protocol.envelopes import Dealt, Masking, Order, Reply
 from fl_debias.protocol.ledger import Entry
-from fl_debias.protocol.privacy import FEWEST
+from fl_debias.protocol.privacy import FEWEST, noise_makers
 from fl_debias.protocol.requests import A, BadReply, Question, Request
 from fl_debias.protocol.secure import Deal, Offer, OfferKey, Shares, Unmask, majority
 from fl_debias.protocol.sums import S, length
@@ -59,6 +59,12 @@ class SecureFederation(Federation):
         elif quorum != 0:
             raise UserError(f"{what} needs each client's own answer, which privacy.secure forbids.")
 
+    def noise_makers(self, asked: int, quorum: float | None) -> int:
+        return noise_makers(self._threshold(asked, self._quorum(quorum)), len(self._briefing.keys))
+
+    def _threshold(self, asked: int, quorum: float) -> int:
+        return max(self._fewest, majority(asked), needed(quorum, asked))
+
     def _add(
         self, request: Request[S], clients: Sequence[str], what: str, quorum: float
     ) -> tuple[Tensor | None, list[str]]:
@@ -94,7 +100,7 @@ class SecureFederation(Federation):
         if kept := self._journal.recall(place):
             with suppress(RunError):  # or else all of those clients can give it anew
                 return finish(kept)
-        threshold = max(self._fewest, majority(len(clients)), needed(quorum, len(clients)))
+        threshold = self._threshold(len(clients), quorum)
         if len(clients) < threshold:
             raise UserError(f"{what} would be a sum over fewer than {threshold} clients.")
         for earlier in self._journal.ledger.entries(digest):

@@ -8,6 +8,7 @@ makes a pass of its own, and the server averages the masks.
 
 import hashlib
 from collections.abc import Callable
+from typing import TypeVar
 
 import safetensors.torch
 from torch import Tensor
@@ -34,16 +35,19 @@ from strategies.operator import Operator
 from strategies.session import Made, Session
 
 _BEST = "best-logits"
+R = TypeVar("R")
 
 
-def prune(session: Session, stage: Stage, start: Made) -> Made:
+def prune(
+    session: Session, stage: Stage, start: Made, source: "type[FederatedSource] | None" = None
+) -> Made:
     structure = find_structure(start.model, example_inputs(session.federation.schema), "head")
     sizes, features = (session.operator or session).counts.shape[1:], start.model.head.in_features
     masks = Masks(structure.units, features, sizes, session.config.bise)
     if session.operator:
         mask = _search_centrally(session, session.operator, start.model, structure, masks)
     else:
-        mask = FederatedSource(session, start.model, structure, masks).search()
+        mask = (source or FederatedSource)(session, start.model, structure, masks).search()
     pruning = {"kept": structure.kept(mask), "left_whole": structure.left_whole}
     session.folder.write_result("pruning", pruning)
     return _removed(session, start, structure, mask)
@@ -108,14 +112,19 @@ class FederatedSource:
         return sums.hits / sums.total if sums.total else 0.0
 
     def _total(self, kind: Callable[..., Request[S]], round_: int, **own: list[str]) -> S:
+        return self.total(self.request(kind, round_, **own), round_)
+
+    def request(self, kind: Callable[..., R], round_: int, **own: list[str]) -> R:
         session, federation = self.session, self.session.federation
         # A client that failed to answer may have lost the model, so it goes out again.
         lacking = set(session.debiasers).difference(self._holders)
         is_needed = lacking and lacking.difference(federation.transport.absent())
         frozen = (self._frozen, self.structure) if is_needed else ({}, None)
-        request = kind(round_, snapshot(self.masks), session.counts, self._digest, *frozen, **own)
-        what = f"Round {round_} of 'search'"
-        sums, self._holders = federation.total(request, session.debiasers, what)
+        return kind(round_, snapshot(self.masks), session.counts, self._digest, *frozen, **own)
+
+    def total(self, request: Request[S], round_: int) -> S:
+        session, what = self.session, f"Round {round_} of 'search'"
+        sums, self._holders = session.federation.total(request, session.debiasers, what)
         return sums
 
 

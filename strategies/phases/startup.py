@@ -19,25 +19,32 @@ from fl_debias.protocol.statistics import Measure, with_figures
 from strategies.session import Session
 
 
-def meet(session: Session) -> None:
+def introduce(session: Session) -> tuple[dict[str, Json], Json]:
+    """Settle who does what. Returns the descriptions, and what real sites said at the start."""
     config, folder, federation = session.config, session.folder, session.federation
-    # What real sites said at the start lets the run resume while some of them are away.
-    is_known = folder.sites_file.exists()
-    known = storage.read_json(folder.sites_file) if is_known else {}
+    # That lets the run resume while some of them are away.
+    known = storage.read_json(folder.sites_file) if folder.sites_file.exists() else {}
     federation.transport.wait(
-        is_known, lambda n: session.show_progress("sites", n, len(config.sites))
+        bool(known), lambda n: session.show_progress("sites", n, len(config.sites))
     )
-    heard = known.get("descriptions", {}) | federation.introduce(None if is_known else 1)
+    heard = known.get("descriptions", {}) | federation.introduce(None if known else 1)
     descriptions = {name: heard[name] for name in natural_order(heard)}
     sizes = {name: own["sizes"] for name, own in descriptions.items()}
     members, session.late, session.held_out = roles(sizes, config.late_clients)
     session.members = session.debiasers = sorted(members, key=lambda name: -sizes[name][0])
-
-    said: Json = {"descriptions": descriptions}
     if config.privacy.secure:
         require_crowds(len(sizes), len(session.held_out), len(session.late), config.participation)
-        if is_known and descriptions != known["descriptions"]:
-            _changed("description")
+        if known and descriptions != known["descriptions"]:
+            changed("description")
+    return descriptions, known
+
+
+def meet(session: Session) -> None:
+    config, folder, federation = session.config, session.folder, session.federation
+    descriptions, known = introduce(session)
+    is_known, sizes = bool(known), {name: own["sizes"] for name, own in descriptions.items()}
+    said: Json = {"descriptions": descriptions}
+    if config.privacy.secure:
         said["pooled"] = known["pooled"] if is_known else _pooled(session, descriptions)
         descriptions = _with_figures(descriptions, said["pooled"])
     schema = agree(descriptions, config.data)
@@ -58,7 +65,7 @@ def meet(session: Session) -> None:
         storage.write_json(folder.roster_file, now)
     for key, value in roster.items():
         if now[key] != value:
-            _changed(key)
+            changed(key)
     if config.is_deployed and not is_known:
         storage.write_json(folder.sites_file, said)
 
@@ -96,5 +103,5 @@ def _is_alike(one: Any, other: Any, margin: Any = None) -> bool:
     return all(_is_alike(one[key], other[key], margins.get(key)) for key in one)
 
 
-def _changed(what: str) -> NoReturn:
+def changed(what: str) -> NoReturn:
     raise UserError(f"The clients' data has changed since this run began (its {what}).")

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from filelock import FileLock
+
 from clients.node.client import Client
 from clients.node.memory import is_out_of_memory
 from clients.phases import secure
@@ -34,24 +36,34 @@ def admit(client: Client, asked: Request[Any] | Question[Any]) -> None:
         raise UserError(f"under privacy.epsilon it does not answer {kind}, which has no noise.")
     require_private_form(config)
     shard = client.shard
-    require_small_delta(config.privacy.delta, sum(map(len, (shard.train, shard.validation, shard.test))))
+    require_small_delta(
+        config.privacy.delta, sum(map(len, (shard.train, shard.validation, shard.test)))
+    )
 
 
-def release(client: Client, order: Order, request: Release, handler: Handler, digest: str) -> Noised:
+def release(
+    client: Client, order: Order, request: Release, handler: Handler, digest: str
+) -> Noised:
     if order.masking and not order.masking.clients:  # the work is done, and nothing is sent
         bounded(client, request, handler)
         return request.layout(client.run.schema)
-    replies, digest, makers = Replies(client), digest[:DIGEST_LENGTH], _makers(client, order, request)
+    (ledger := client.account_file.parent).mkdir(parents=True, exist_ok=True)
+    with FileLock(ledger / ".lock"):  # or two runs at once could each spend what is left
+        return _charged(client, request, handler, digest, _makers(client, order, request))
+
+
+def _charged(
+    client: Client, request: Release, handler: Handler, digest: str, makers: int
+) -> Noised:
+    replies, digest = Replies(client), digest[:DIGEST_LENGTH]
     if digest in replies.account.releases:
         # Never anew: the difference of two sums would hold only this client's share of the noise.
         if (kept := replies.recall(digest)) is None or kept[1] > makers:
             raise RunError("it has answered this before, and cannot send the same reply again.")
-        return Noised(kept[0])
+        return kept[0]
 
     replies.account.add(digest, request)
-    budget = client.config.privacy.budget
-    if not replies.account.cost(budget) <= budget.allowance:
-        raise UserError(f"this run's budget, privacy.epsilon={budget.epsilon:g}, is spent.")
+    replies.account.require_within(client.config.privacy.budget)
     client.require_affordable(replies.account)
     deviation = request.noise / math.sqrt(makers)
     values = {

@@ -66,7 +66,7 @@ def _by_layer(
             pairs[f"{name}.weight"] = slope, given
         whole[f"{name}.bias"] = slope
     squares = sum(_squares(whole[n]) for n in names if n in whole) + sum(
-        _squares(pairs[n][0]) * _squares(pairs[n][1]) for n in names if n in pairs
+        squares_of_product(*pairs[n]) for n in names if n in pairs
     )
     factors = clipping(torch.as_tensor(squares), bound)
     sums = {n: (pairs[n][0].T * factors) @ pairs[n][1] for n in names if n in pairs}
@@ -88,6 +88,11 @@ def _of_convolution(layer: nn.Conv2d, inputs: Tensor, slopes: Tensor) -> Tensor:
 
 def _squares(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows.reshape(len(rows), -1), dim=1).square()
+
+
+def squares_of_product(one: Tensor, other: Tensor) -> Tensor:
+    """Of each row's outer product. In float32, a tiny factor's square could hide a huge one's."""
+    return (_squares(one.double()) * _squares(other.double())).float()
 
 
 class _Both(nn.Module):

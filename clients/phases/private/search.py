@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from bise_pruning.weights import GroupWeights
 from clients.node.client import Client
-from clients.phases.private.gradients import clipping, finite
+from clients.phases.private.gradients import clipping, finite, squares_of_product
 from clients.phases.private.sampling import drawn_batches
 from clients.phases.private.training import loss_sum
 from clients.phases.search import frozen_model
@@ -34,7 +34,9 @@ def gradient(client: Client, request: NoisyMaskGradient) -> Tensors:
             probe = masks[f"probes.{at}.weight"], masks[f"probes.{at}.bias"]
             guesses = functional.linear(features.float(), *probe).softmax(1)
             losses = losses + counts * (slopes.to(guesses)[bias] * guesses).sum(1)
-            found |= _of_probe(at, finite(guesses.detach()), finite(features.detach()), bias, counts)
+            found |= _of_probe(
+                at, finite(guesses.detach()), finite(features.detach()), bias, counts
+            )
         (each,) = torch.autograd.grad(losses.sum(), gates)
         factors = clipping(each.square().sum(1), client.config.train.clip or 1)
         found |= {"gates": factors @ finite(each), "loss": loss_sum(losses)}
@@ -47,7 +49,9 @@ def _of_probe(at: str, guesses: Tensor, features: Tensor, bias: Tensor, counts: 
     """Its clipped gradient, and its joint table with the bias over the rows that count."""
     truth = functional.one_hot(bias, guesses.shape[1]).to(guesses)
     errors = guesses - truth
-    errors *= clipping(errors.square().sum(1) * (features.square().sum(1) + 1), 1)[:, None]
+    errors *= clipping(squares_of_product(errors, functional.pad(features, (0, 1), value=1)), 1)[
+        :, None
+    ]
     return {
         f"probe/probes.{at}.weight": errors.T @ features.float(),
         f"probe/probes.{at}.bias": errors.sum(0),

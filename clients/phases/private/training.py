@@ -18,7 +18,12 @@ from clients.phases.private.replies import Replies
 from clients.phases.private.sampling import drawn_batches
 from fl_debias.base.tensors import Tensors
 from fl_debias.debiasing.stages import GLOBAL
-from fl_debias.protocol.private.releases import LARGEST_LOSS, NoisyFeatures, NoisyGradient
+from fl_debias.protocol.private.releases import (
+    LARGEST_LOSS,
+    NoisyFeatures,
+    NoisyGradient,
+    mean_features,
+)
 from fl_debias.scores.counts import count_hits
 
 
@@ -31,7 +36,8 @@ def features(client: Client, request: NoisyFeatures) -> Tensors:
 def gradient(client: Client, request: NoisyGradient) -> Tensors:
     config, run, is_first = client.config, client.run, request.stage == GLOBAL.name
     model = cut(run.skeleton, request.plan).placed(run.device) if request.plan else run.skeleton
-    model.eval().load_state_dict(request.trained | request.fixed)
+    # Not strict: of weights that are tied, one name comes.
+    model.eval().load_state_dict(request.trained | request.fixed, strict=False)
     offsets, pull = request.offsets.to(run.device), _pull(client, request.consensus)
     smoothing = 0.0 if is_first else config.bise.finetune.label_smoothing
 
@@ -81,8 +87,6 @@ def _pull(client: Client, consensus: Tensor) -> Tensor | None:
     sent = Replies(client).last(NoisyFeatures) if consensus.numel() else None
     if sent is None:
         return None
-    request, dbe = NoisyFeatures(round=0, model={}), client.config.dbe
-    total, rows = (sent[part] / request.gain(part) for part in ("features", "rows"))
-    mean = total / rows.maximum(total.norm())
+    mean, dbe = mean_features(NoisyFeatures(round=0, model={}).unscaled(sent)), client.config.dbe
     scale = 1 if dbe.distance == "mse" else 2 * len(mean)
     return (dbe.kappa * scale * (mean - consensus)).float().to(client.run.device)

@@ -27,6 +27,8 @@ def carve_by_content(
     shares = {Split.TEST: data.test, Split.VALIDATION: data.validation}
     shares = {split: share * (split not in splits[rows]) for split, share in shares.items()}
     if any(shares.values()):
+        trains = splits[rows] == Split.TRAIN
+        rows, owners = rows[trains], owners[trains]
         lots = _lots(dataset, rows, owners, seed)
         for (split, share), own in zip(shares.items(), lots.T, strict=True):
             splits[rows[(splits[rows] == Split.TRAIN) & (own < share)]] = split

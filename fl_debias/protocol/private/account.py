@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from fl_debias.base import storage
+from fl_debias.base.errors import UserError
 from fl_debias.protocol.private.accounting import Budget
 from fl_debias.protocol.private.releases import Release
 
@@ -34,6 +35,10 @@ class Account:
             for split in splits.split():
                 costs[split] = costs.get(split, 0) + count * budget.cost(*how)
         return max(costs.values(), default=0.0)
+
+    def require_within(self, budget: Budget) -> None:
+        if not self.cost(budget) <= budget.allowance:
+            raise UserError(f"The run's budget, privacy.epsilon={budget.epsilon:g}, is spent.")
 
 
 def cost_of_all(ledger: Path, budget: Budget, but: Path | None = None) -> float:

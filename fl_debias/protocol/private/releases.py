@@ -49,6 +49,9 @@ class Release(Request[Noised]):
         """The factor on a part, which a record moves by at most 1 without it."""
         return 1.0
 
+    def unscaled(self, sums: Noised) -> Tensors:
+        return {name: part / self.gain(name) for name, part in sums.values.items()}
+
     def layout(self, schema: Schema) -> Noised:
         return Noised(self.parts(schema))
 
@@ -90,6 +93,11 @@ class NoisyFeatures(Release):
 
     def gain(self, part: str) -> float:
         return math.sqrt(0.9 if part == "features" else 0.1)
+
+
+def mean_features(sums: Tensors) -> Tensor:
+    """No longer than any one record's, whatever the noise made of the rows."""
+    return sums["features"] / sums["rows"].maximum(sums["features"].norm())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,8 +184,4 @@ class NoisyHits(Release):
 
     def parts(self, schema: Schema) -> Tensors:
         groups = zeros(2, *schema.group_shape)
-        return {"validation": groups, "test": groups, "mistaken": groups[0]}
-
-    def gain(self, part: str) -> float:
-        """`mistaken` holds the wrong test answers by the answer given, and the bias."""
-        return math.sqrt({"validation": 1.0, "test": 0.8, "mistaken": 0.2}[part])
+        return {"validation": groups, "test": groups}  # a record is in only one

@@ -1,0 +1,52 @@
+"""Split privacy.epsilon among all that a run will ask for, and find the noise for each release.
+
+The split follows from the settings alone, so a resumed run asks for the same again.
+"""
+
+from fl_debias.config.model import Config
+from fl_debias.debiasing.retraining import recipe_of
+from fl_debias.debiasing.stages import GLOBAL, Stage, later_stages
+
+# Shares of what a training row may pay. Those that a run does not need go to the others.
+_WEIGHTS = {
+    "values": 6,
+    "groups": 2,
+    "features": 2,
+    "train": 55,
+    "search": 8,
+    "finetune": 30,
+    "thresholds": 15,
+}
+_PLANNED = 0.99  # the rest pays for a step that must be done anew, after a damaged checkpoint
+
+
+def noise_for(config: Config, purpose: str, sampling: float = 1.0) -> float:
+    """For one release. `purpose` is a stage's name, or values, groups, features or hits."""
+    budget = config.privacy.budget
+    return budget.noise_for(_PLANNED * budget.allowance * share_of_one(config, purpose), sampling)
+
+
+def share_of_one(config: Config, purpose: str) -> float:
+    stages = [GLOBAL, *later_stages(config.bise if config.debiases else None, config.thresholds)]
+    if purpose == "hits":  # validation and test rows pay for nothing else
+        return 1 / len(stages)
+    releases = {
+        "values": ("values", 2 * (config.data.name in ("table", "arrays"))),
+        "groups": ("groups", 1),
+        "features": ("features", config.rounds * pulls_means(config)),
+    } | {stage.name: (stage.phase, steps_of(config, stage)) for stage in stages}
+    total = sum(_WEIGHTS[kind] for kind, count in releases.values() if count)
+    kind, count = releases[purpose]
+    return _WEIGHTS[kind] / total / count
+
+
+def steps_of(config: Config, stage: Stage) -> int:
+    """The releases that make a stage's model."""
+    steps = {"train": config.privacy.steps, "thresholds": 1}
+    if config.bise.where == "federated":
+        steps |= {"search": config.bise.steps, "finetune": recipe_of(stage, config.bise).steps}
+    return steps.get(stage.phase, 0)
+
+
+def pulls_means(config: Config) -> bool:
+    return config.dbe.enabled and config.dbe.mean_regularization

@@ -1,0 +1,44 @@
+"""Fine-tuning, and the baselines that retrain: DP-SGD on records that are drawn by their weight."""
+
+import copy
+import math
+
+import torch
+
+from bise_pruning.sampling import Sampling
+from bise_pruning.weights import GroupWeights
+from bise_pruning.worst_group import moved
+from fl_debias.debiasing.retraining import recipe_of
+from fl_debias.debiasing.stages import Stage
+from strategies.phases import finetune as without_noise
+from strategies.phases.private.descent import Descent
+from strategies.phases.private.draws import Draw
+from strategies.session import Made, Session
+
+
+def finetune(session: Session, stage: Stage, start: Made) -> Made:
+    if session.operator:  # its data is not the clients'
+        return without_noise.finetune(session, stage, start)
+    config, counts = session.config, session.counts
+    made, recipe = Made(copy.deepcopy(start.model), start.plan), recipe_of(stage, config.bise)
+    sampling = Sampling.of(counts, GroupWeights.of_any(counts, config.bise.weighting), recipe)
+    descent, follows_errors = Descent(session, stage, made), config.goal == "worst-group"
+    state = descent.now.state
+    state.setdefault("emphasis", torch.ones(counts.shape))
+
+    def step(round_: int, is_first: bool) -> None:
+        if is_first and "hits" in state:
+            right, wrong = state.pop("hits").clamp(min=0)
+            hits = torch.stack([right, right + wrong]).float()
+            state["emphasis"] = moved(state["emphasis"], hits, counts, recipe.group_lr)
+        draw = Draw.of(session, stage, sampling.emphasised(state["emphasis"]).weights.table)
+        lr = recipe.lr * (1 + math.cos(math.pi * (descent.now.round - 1) / recipe.steps)) / 2
+        sums = descent.take(lr, draw, sampling.offsets, torch.empty(0), follows_errors)
+        if follows_errors:
+            state["hits"] = state.get("hits", 0) + sums["hits"]
+
+    learnt = descent.learnt.values()
+    is_sgd = recipe.optimizer == "sgd"
+    optimizer = torch.optim.SGD(learnt, momentum=0.9) if is_sgd else torch.optim.Adam(learnt)
+    descent.run(stage.name, recipe.federated_rounds, optimizer, step)
+    return made
