@@ -89,8 +89,7 @@ def require_within_total(node: NodeConfig, account: Account) -> None:
 
 
 def _total(node: NodeConfig) -> Budget | None:
-    policy = node.policy
-    return Budget(policy.epsilon, policy.delta) if policy and policy.epsilon else None
+    return node.policy.total if node.policy else None
 
 
 def require_installed(bundle: bytes) -> None:

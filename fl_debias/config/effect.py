@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fl_debias.config.model import Config
-from fl_debias.config.private import UNUSED
+from fl_debias.config.private import UNUSED, UNUSED_ON_CLIENTS
 from fl_debias.data.effect import data_rules
 from fl_debias.debiasing.stages import debiasing_stages
 from fl_debias.models.build import INITIALISABLE, PRETRAINABLE, SCALABLE
@@ -38,7 +38,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield from data_rules(data, partition)
     is_private = config.privacy.is_private
     yield not is_private, "privacy.delta privacy.steps privacy.sampling", "there is no epsilon"
-    for keys, reason in UNUSED.items():
+    for keys, reason in (UNUSED | (UNUSED_ON_CLIENTS if bise.where == "federated" else {})).items():
         yield is_private, keys, f"under privacy.epsilon, {reason}"
 
     model = f"model.name is {config.model.name}"

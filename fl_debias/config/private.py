@@ -33,14 +33,18 @@ _BY_MODEL: dict[str, Flat] = {
 }
 
 # Settings without effect, and why.
+_IN_STEPS = "privacy.sampling and the numbers of steps take its place"
 UNUSED = {
-    "train.batch_size train.epochs train.drop_last bise.batch_size bise.max_rows "
-    "bise.finetune.batch_size": "privacy.sampling and the numbers of steps take its place",
-    "train.keep_optimizer bise.finetune.server_momentum": "the server takes every step",
+    "train.batch_size train.epochs train.drop_last": _IN_STEPS,
+    "train.keep_optimizer": "the server takes every step",
     "train.kernels train.precision": "each record's gradient is computed apart, in float32",
     "train.private_rate": "PRBM is fitted only after training",
     "evaluate_every": "only finished models are scored",
     "dbe.momentum dbe.client_mean dbe.consensus": "the means are measured anew in each round",
+}
+UNUSED_ON_CLIENTS = {  # and not where BISE is central
+    "bise.batch_size bise.max_rows bise.finetune.batch_size": _IN_STEPS,
+    "bise.finetune.server_momentum": "the server takes every step",
     "bise.probe_epochs": "the probes train only along with the masks",
     "bise.finetune.contrast bise.finetune.mix_statistics": "no record may affect another's loss",
 }

@@ -21,6 +21,7 @@ from fl_debias.deployment.keys import public_half, require_private
 from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 from fl_debias.launch import superlink
 from fl_debias.launch.processes import ProcessTree
+from fl_debias.protocol.private.account import cost_of_all
 
 RETRY_SECONDS = 5
 
@@ -80,6 +81,12 @@ def trust(site: SiteFolder) -> str:
         sums = f"only secure sums over {node.policy.min_sites} or more sites"
         sends = sums if node.policy.secure else "plain replies too"
         said = f"This site runs only its installed code, and sends {sends}."
+        if total := node.policy.total:
+            cost = cost_of_all(node.ledger, total)
+            spent = f"{total.epsilon_of(cost):.3g}" if cost else "none"
+            said += (
+                f" It adds noise, and has spent {spent} of its total epsilon of {total.epsilon:g}."
+            )
     if site.peers_file.is_file():
         peers = sorted(site.peers().items())
         fingerprint = hashlib.sha256(json.dumps(peers).encode()).hexdigest()[:32]

@@ -88,7 +88,7 @@ POLICY = """
 [policy]
 secure = true      # refuse a run without privacy.secure=true
 min-sites = 3      # the fewest sites, with this one, in any sum that it joins
-modules = []       # the modules that a run may name as its model, algorithm or data
+modules = []       # the modules that a run may name as its model, algorithm, data or augmentation
 transformers = []  # the text models and tokenizers that a run may load here
 # epsilon = 8      # refuse a run without privacy.epsilon, or beyond this total over all runs
 """

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.textfiles import read_text
+from fl_debias.protocol.private.accounting import Budget
 
 
 class CoordinatorFolder:
@@ -99,6 +100,10 @@ class Policy(BaseModel):
     transformers: list[str] = []
     epsilon: float | None = Field(default=None, gt=0, le=1000)  # for all runs together
     delta: float = Field(default=1e-5, ge=1e-12, lt=1)
+
+    @property
+    def total(self) -> Budget | None:
+        return Budget(self.epsilon, self.delta) if self.epsilon else None
 
     @classmethod
     def of(cls, text: str) -> "Policy":

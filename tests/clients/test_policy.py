@@ -72,6 +72,10 @@ def test_a_run_that_breaks_the_policy_gets_nothing(grid, settings, cause):
     [
         ({"algorithm": {"name": "theirs:net"}}, "among its modules"),
         ({"algorithm": {"helpers": ["theirs:net"]}}, "among its modules"),
+        ({"data": {"name": "theirs:net"}}, "among its modules"),
+        ({"train": {"augment": "theirs:net"}}, "among its modules"),
+        ({"bise": {"augment": "theirs:net"}}, "among its modules"),
+        ({"bise": {"finetune": {"augment": "theirs:net"}}}, "among its modules"),
         ({"model": {"name": "theirs.inner:net"}}, "among its modules"),
         ({"model": {"name": "transformer", "pretrained": "some/model"}}, "among its transformers"),
         ({"data": {"tokenizer": "some/model"}}, "among its transformers"),

@@ -3,11 +3,14 @@
 import json
 from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.protocol.private.accounting import Budget
-from fl_debias.protocol.private.releases import Release
+
+if TYPE_CHECKING:  # `serve` reads accounts, and has no use for torch
+    from fl_debias.protocol.private.releases import Release
 
 DIGEST_LENGTH = 32
 
@@ -20,7 +23,7 @@ class Account:
         # By the request's digest: its kind, the splits that it read, its noise and its sampling.
         self.releases: storage.Json = storage.read_json(path)["releases"] if path.exists() else {}
 
-    def add(self, digest: str, release: Release) -> None:
+    def add(self, digest: str, release: "Release") -> None:
         entry = type(release).__name__, " ".join(release.reads), release.noise, release.sampling
         self.releases[digest] = list(entry)
 
