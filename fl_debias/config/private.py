@@ -17,19 +17,23 @@ _DEFAULTS: Flat = {
     "dbe.kappa": 0.05,
     "bise.schedule": "sampled",
     "bise.select": "last",
-    "bise.steps": 30,
+    "bise.steps": 20,
     "bise.baselines": [],
     "bise.finetune.optimizer": "adam",
     "bise.finetune.lr": 0.002,
-    "bise.finetune.steps": 80,
+    "bise.finetune.steps": 60,
     "bise.finetune.rounds": 20,
     "bise.finetune.augment": "none",
     "bise.finetune.sampling_power": 1.0,
     "bise.finetune.logit_adjustment": 0.0,
 }
 _BY_MODEL: dict[str, Flat] = {
-    "mlp": {"model.width": 0.32, "model.depth": 1},
-    "compact": {"model.width": 0.5},
+    "mlp": {
+        **{"model.width": 0.32, "model.depth": 1, "train.lr": 0.03, "train.clip": 4.0},
+        **{"privacy.steps": 100, "privacy.sampling": 0.1, "bise.finetune.lr": 0.02},
+    },
+    "compact": {"model.width": 0.5, "train.lr": 0.012},
+    "wavelets": {"model.width": 1.0, "train.lr": 0.01, "bise.finetune.lr": 0.01},
 }
 
 # Settings without effect, and why.
@@ -54,7 +58,9 @@ def private_defaults(base: Flat, given: Flat) -> Flat:
     """`base` comes from a preset and from the data, and is meant for training without noise."""
     if (flat := base | given).get("privacy.epsilon") is None:
         return base
-    own = _DEFAULTS | _BY_MODEL.get(flat.get("model.name", "compact"), {})
+    model = flat.get("model.name", "compact")
+    model = "wavelets" if model == "compact" and "model.name" not in given else model
+    own = _DEFAULTS | {"model.name": model} | _BY_MODEL.get(model, {})
     if flat.get("privacy.secure"):  # the more sites may drop out, the less noise they can share
         own["quorum"] = 1.0
     # Edges that were found in the data are the values of single records.

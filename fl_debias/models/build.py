@@ -18,20 +18,21 @@ from fl_debias.models import small
 from fl_debias.models.split import SplitModel, split
 from fl_debias.models.text import transformer
 from fl_debias.models.vision import ARCHITECTURES, vision_model
+from fl_debias.models.wavelets import wavelet_net
 
-IMAGE_MODELS = ("compact", "cnn", "bise-convnet", *ARCHITECTURES)
+IMAGE_MODELS = ("compact", "cnn", "bise-convnet", "wavelets", *ARCHITECTURES)
 INITIALISABLE = ("compact", "cnn", "bise-convnet")
-SCALABLE = ("compact", "mlp")
+SCALABLE = ("compact", "mlp", "wavelets")
 PRETRAINABLE = (*ARCHITECTURES, "transformer")
 BERT = "google-bert/bert-base-uncased"
 
 
 class ModelSettings(Settings):
     name: str = "compact"
-    """`compact`, `cnn`, `bise-convnet`, `mlp`, `resnet18`, `mobilenet-v2`, `transformer`, your own
-    `module:attribute`, or `memory` for the module given to `fl_debias.run`."""
+    """`compact`, `cnn`, `bise-convnet`, `wavelets`, `mlp`, `resnet18`, `mobilenet-v2`,
+    `transformer`, your own `module:attribute`, or `memory` for the module given to `fl_debias.run`."""
     width: float = Field(default=1.0, gt=0, le=64)
-    """Scales every layer of `compact` and `mlp`."""
+    """Scales every layer of `compact`, `wavelets` and `mlp`."""
     depth: int = Field(default=3, ge=1, le=64)
     """Hidden layers of `mlp`."""
     init: Literal["default", "fan-out"] = "default"
@@ -101,6 +102,8 @@ def build_model(
             model = transformer(settings.checkpoint, classes, with_weights)
         elif name == "compact":
             model = small.compact(shape, classes, settings.width)
+        elif name == "wavelets":
+            model = wavelet_net(shape, classes, settings.width)
         elif name == "mlp":
             model = small.mlp(shape, classes, settings.width, settings.depth)
         else:

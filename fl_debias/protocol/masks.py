@@ -51,7 +51,10 @@ def request_digest(order: Order, request: Request[Any]) -> str:
     for name, tensor in sorted(order.tensors.items()):
         if name.partition("/")[0] not in request.incidental:
             digest.update(text(name, str(tensor.dtype), list(tensor.shape)))
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            if tensor.numel():
+                digest.update(
+                    tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+                )
     return digest.hexdigest()
 
 

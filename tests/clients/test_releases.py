@@ -23,6 +23,7 @@ from fl_debias.base.supplied import supplying
 from fl_debias.data.site import read_site
 from fl_debias.models import small
 from fl_debias.models.split import split
+from fl_debias.models.wavelets import wavelet_net
 from fl_debias.preflight import shards_of
 from fl_debias.protocol.private.releases import NoisyGradient, NoisyMaskGradient, Release
 from tests.support.private import DEBIASING, EVERYTHING, TRAINING
@@ -160,14 +161,14 @@ class Branching(nn.Module):
         return self.head(self.twin(self.one(self.norm(self.first(x)).mean((2, 3))).tanh()))
 
 
-@pytest.fixture(scope="module", params=["compact", "memory", "array"])
+@pytest.fixture(scope="module", params=["wavelets", "memory", "array"])
 def images(request, tmp_path_factory):
     folder, traffic = tmp_path_factory.mktemp("images"), Traffic()
     how = [*TRAINING, "clients=2", "privacy.sampling=0.02", "dbe.kappa=50", "train.clip=0.01"]
     if request.param == "array":
         rng = np.random.default_rng(0)
         np.savez(folder / "x.npz", x=rng.normal(9, 3, (90, 2, 8, 8)), y=rng.integers(3, size=90))
-        how += [f"data.path={folder / 'x.npz'}", "model.width=0.1"]
+        how += [f"data.path={folder / 'x.npz'}", "model.name=compact", "model.width=0.1"]
     elif request.param == "memory":
         how += ["model.name=memory", "bise.enabled=false"]
     else:
@@ -194,6 +195,7 @@ def test_any_image_removed(images, random, name, factor):
     "build",
     [
         lambda: small.compact([3, 20, 20], 10, 0.1),
+        lambda: wavelet_net([3, 20, 20], 10, 0.1),
         lambda: small.mlp([3, 20, 20], 10, 0.1, 2),
         lambda: split(nn.Sequential(*small.compact([3, 20, 20], 10, 0.1).children()), INPUTS),
         lambda: split(Branching(), INPUTS),

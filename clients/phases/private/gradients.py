@@ -10,12 +10,14 @@ from torch.nn import functional
 
 from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel
+from fl_debias.models.wavelets import Wavelets
 
 # (logits, features, *columns) -> each row's loss. A column has one entry for each row.
 Loss = Callable[..., Tensor]
 _VALUES_AT_ONCE = 1 << 24  # of gradients
 _MARGIN = 1.0001  # for rounding in float32
-_PLAIN = (nn.Linear, nn.Conv2d, nn.ReLU, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten)
+_FIXED = (nn.ReLU, nn.Tanh, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, Wavelets)
+_PLAIN = (nn.Linear, nn.Conv2d, *_FIXED)
 
 
 def clipping(squares: Tensor, bound: float) -> Tensor:

@@ -8,7 +8,7 @@ from bise_pruning.weights import GroupWeights
 from clients.node.client import Client
 from clients.phases.private.gradients import clipping, finite, squares_of_product
 from clients.phases.private.sampling import drawn_batches
-from clients.phases.private.training import loss_sum
+from clients.phases.private.training import loss_sum, zeros_of
 from clients.phases.search import frozen_model
 from fl_debias.base.tensors import Tensors
 from fl_debias.protocol.private.releases import NoisyMaskGradient
@@ -18,7 +18,7 @@ def gradient(client: Client, request: NoisyMaskGradient) -> Tensors:
     settings, gated = client.config.bise, frozen_model(client.run, request)
     masks = {name: values.to(gated.device) for name, values in request.masks.items()}
     weights, tau = GroupWeights.of_any(request.counts), settings.tau(request.round)
-    sums = {k: torch.zeros(v.shape).double() for k, v in request.parts(client.run.schema).items()}
+    sums = zeros_of(client, request)
     batches = drawn_batches(client, request.rate, request.chances, settings.augment)
     for inputs, labels, biases in batches:
         logits = masks["logits"].expand(len(labels), -1)

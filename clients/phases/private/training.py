@@ -22,15 +22,19 @@ from fl_debias.protocol.private.releases import (
     LARGEST_LOSS,
     NoisyFeatures,
     NoisyGradient,
-    mean_features,
+    Release,
 )
 from fl_debias.scores.counts import count_hits
 
 
+@torch.no_grad()
 def features(client: Client, request: NoisyFeatures) -> Tensors:
-    client.run.skeleton.load_state_dict(request.model)
-    own = client.run.skeleton.features(client.data.train)
-    return {"features": _bounded(own).double().sum(0), "rows": torch.tensor(len(own))}
+    (model := client.run.skeleton).eval().load_state_dict(request.model)
+    sums = zeros_of(client, request)
+    for inputs, _, _ in drawn_batches(client, request.rate, request.chances, "none"):
+        sums["features"] += _bounded(model.extractor(inputs)).sum(0).cpu()
+        sums["rows"] += len(inputs)
+    return sums
 
 
 def gradient(client: Client, request: NoisyGradient) -> Tensors:
@@ -45,7 +49,7 @@ def gradient(client: Client, request: NoisyGradient) -> Tensors:
         own = _cross_entropy(logits + shifts, labels, smoothing)
         return own if pull is None else own + _bounded(features) @ pull
 
-    sums = {k: torch.zeros(v.shape).double() for k, v in request.parts(run.schema).items()}
+    sums = zeros_of(client, request)
     augment = config.train.augment if is_first else config.bise.finetune.augment
     for inputs, labels, biases in drawn_batches(client, request.rate, request.chances, augment):
         shifts = offsets[tuple(biases.T)].expand(len(labels), -1)
@@ -59,6 +63,10 @@ def gradient(client: Client, request: NoisyGradient) -> Tensors:
             hits = count_hits(logits.argmax(1).cpu(), samples, run.schema.group_shape)
             sums["hits"] += right_and_wrong(hits)
     return sums
+
+
+def zeros_of(client: Client, request: Release) -> Tensors:
+    return {k: torch.zeros(v.shape).double() for k, v in request.parts(client.run.schema).items()}
 
 
 def loss_sum(losses: Tensor) -> Tensor:
@@ -87,6 +95,6 @@ def _pull(client: Client, consensus: Tensor) -> Tensor | None:
     sent = Replies(client).last(NoisyFeatures) if consensus.numel() else None
     if sent is None:
         return None
-    mean, dbe = mean_features(NoisyFeatures(round=0, model={}).unscaled(sent)), client.config.dbe
+    mean, dbe = NoisyFeatures.mean(sent), client.config.dbe
     scale = 1 if dbe.distance == "mse" else 2 * len(mean)
     return (dbe.kappa * scale * (mean - consensus)).float().to(client.run.device)

@@ -82,25 +82,6 @@ class NoisyValues(Release):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NoisyFeatures(Release):
-    """For DBE: the sum of the features, and the rows. A client keeps its own noised reply."""
-
-    round: int
-    model: Tensors
-
-    def parts(self, schema: Schema) -> Tensors:
-        return {"features": zeros(self.model["head.weight"].shape[1]), "rows": zeros()}
-
-    def gain(self, part: str) -> float:
-        return math.sqrt(0.9 if part == "features" else 0.1)
-
-
-def mean_features(sums: Tensors) -> Tensor:
-    """No longer than any one record's, whatever the noise made of the rows."""
-    return sums["features"] / sums["rows"].maximum(sums["features"].norm())
-
-
-@dataclass(frozen=True, kw_only=True)
 class _Sampled(Release):
     rate: Annotated[float, Field(gt=0, le=1)]
     # Each group's chance, as a share of the rate. All are accounted at the full rate.
@@ -109,6 +90,28 @@ class _Sampled(Release):
     @property
     def sampling(self) -> float:
         return self.rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyFeatures(_Sampled):
+    """For DBE: the sum of the features, and the rows. A client keeps its own noised reply."""
+
+    gains: ClassVar = {"features": math.sqrt(0.9), "rows": math.sqrt(0.1)}
+
+    round: int
+    model: Tensors
+
+    def parts(self, schema: Schema) -> Tensors:
+        return {"features": zeros(self.model["head.weight"].shape[1]), "rows": zeros()}
+
+    def gain(self, part: str) -> float:
+        return self.gains[part]
+
+    @classmethod
+    def mean(cls, sums: Noised) -> Tensor:
+        """No longer than any one record's, whatever the noise made of the rows."""
+        total, rows = (sums.values[part] / gain for part, gain in cls.gains.items())
+        return total / rows.maximum(total.norm())
 
 
 @dataclass(frozen=True, kw_only=True)

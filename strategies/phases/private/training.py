@@ -6,11 +6,10 @@ from torch import Tensor
 from fl_debias.base.tensors import snapshot
 from fl_debias.debiasing.stages import Stage
 from fl_debias.models.split import SplitModel
-from fl_debias.protocol.private.releases import NoisyFeatures, mean_features
+from fl_debias.protocol.private.releases import NoisyFeatures
 from strategies.phases.private.budget import noise_for, pulls_means
 from strategies.phases.private.descent import Descent
 from strategies.phases.private.draws import Draw
-from strategies.phases.private.estimates import estimate
 from strategies.session import Made, Session
 
 
@@ -21,7 +20,7 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
 
     def step(round_: int, is_first: bool) -> None:
         if is_first and pulls_means(config):
-            state["consensus"] = _consensus(session, round_, start.model)
+            state["consensus"] = _consensus(session, round_, start.model, draw)
         lr = config.train.rate(round_, config.rounds)
         if config.train.schedule in ("cosine", "linear"):
             lr = config.train.rate(descent.now.round, descent.steps)
@@ -32,7 +31,8 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
     return start
 
 
-def _consensus(session: Session, round_: int, model: SplitModel) -> Tensor:
-    noise = noise_for(session.config, "features")
-    request = NoisyFeatures(round=round_, model=snapshot(model), noise=noise)
-    return mean_features(estimate(session, request, f"Round {round_} of 'train'").sums)
+def _consensus(session: Session, round_: int, model: SplitModel, draw: Draw) -> Tensor:
+    fields = draw.fields | {"noise": noise_for(session.config, "features", draw.rate)}
+    request = NoisyFeatures(round=round_, model=snapshot(model), **fields)
+    sums, _ = session.federation.total(request, session.members, f"Round {round_} of 'train'")
+    return request.mean(sums)
