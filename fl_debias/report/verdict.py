@@ -72,6 +72,10 @@ def _reason(summary: Json) -> str:
     rule, measure = choice.get("rule"), ACCURACIES[_goal(summary)]
     if rule in _LAST_BECAUSE:
         return f"{_LAST_BECAUSE[rule]}, so the last stage is taken."
+    if rule == "noise":
+        return (
+            "It is the last stage that the noised validation counts do not clearly speak against."
+        )
     if rule == "last-sound":
         return (
             f"The validation data is too small to rank the stages ({_rows(choice['rows'])} against "

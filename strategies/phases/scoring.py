@@ -11,13 +11,14 @@ from bise_pruning.cost import count_macs, count_parameters
 from fl_debias.base import storage
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import snapshot
-from fl_debias.debiasing.stages import Stage
+from fl_debias.debiasing.stages import GLOBAL, Stage
 from fl_debias.models.build import example_inputs
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.scoring import Choose, CountTestScores, Figures, OwnFigures, Score
 from fl_debias.scores.binary import auc, resolve
 from fl_debias.scores.choice import choose
+from strategies.phases.private.choice import allowing_for_noise
 from strategies.session import Made, Session
 
 _PARTS = {"": False, "held_out_": True}  # of a result: the keys' prefix, and whose rows they count
@@ -98,7 +99,9 @@ def best_so_far(session: Session) -> Json:
     counts = {name: (folder.result(name) or {})["counts"] for name in session.made}
     validation = {name: torch.tensor(own.get("validation", [0, 0])) for name, own in counts.items()}
     has_bias_labels = config.thresholds or not config.infers_bias
-    return choose(validation, training if has_bias_labels else None, config.goal)
+    choice = choose(validation, training if has_bias_labels else None, config.goal)
+    first = folder.result(GLOBAL.name) or {}
+    return allowing_for_noise(choice, first) if config.privacy.is_private else choice
 
 
 def settle_choice(session: Session) -> None:
