@@ -24,7 +24,7 @@ _DEFAULTS: Flat = {
     "bise.finetune.steps": 60,
     "bise.finetune.rounds": 20,
     "bise.finetune.augment": "none",
-    "bise.finetune.sampling_power": 1.0,
+    "bise.finetune.sampling_power": 0.85,
     "bise.finetune.logit_adjustment": 0.0,
 }
 _BY_MODEL: dict[str, Flat] = {

@@ -62,6 +62,7 @@ def _cost(noise: float, sampling: float, order: float) -> float:
     return float(_opacus().compute_rdp(q=sampling, noise_multiplier=noise, steps=1, orders=order))
 
 
+@lru_cache(1024)
 def _epsilon(cost: float, order: float, delta: float) -> float:
     with warnings.catch_warnings(action="ignore"):  # it would like more orders to choose from
         return float(_opacus().get_privacy_spent(orders=order, rdp=cost, delta=delta)[0])

@@ -132,7 +132,7 @@ class NoisyGradient(_Sampled):
         return prefixed("gradient", self.trained) | {"loss": zeros()} | hits
 
     def gain(self, part: str) -> float:
-        shares = {"loss": 0.01, "hits": 0.1 * self.counts_hits}
+        shares = {"loss": 0.01, "hits": 0.25 * self.counts_hits}
         return math.sqrt(shares.get(part, 1 - sum(shares.values())))
 
 

@@ -30,7 +30,8 @@ def finetune(session: Session, stage: Stage, start: Made) -> Made:
         if is_first and "hits" in state:
             right, wrong = state.pop("hits").clamp(min=0)
             hits = torch.stack([right, right + wrong]).float()
-            state["emphasis"] = moved(state["emphasis"], hits, counts, recipe.group_lr)
+            rate = recipe.group_lr * 6 / (round_ + 2)  # it falls, so that the noise averages out
+            state["emphasis"] = moved(state["emphasis"], hits, counts, rate)
         draw = Draw.of(session, stage, sampling.emphasised(state["emphasis"]).weights.table)
         lr = recipe.lr * (1 + math.cos(math.pi * (descent.now.round - 1) / recipe.steps)) / 2
         sums = descent.take(lr, draw, sampling.offsets, torch.empty(0), follows_errors)
