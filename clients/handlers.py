@@ -10,7 +10,18 @@ from bise_pruning.errors import BiseError
 from clients.node.client import Client, Node
 from clients.node.memory import advice, is_out_of_memory
 from clients.node.site import SiteNode
-from clients.phases import finetune, identifier, scoring, search, secure, startup, training
+from clients.phases import (
+    finetune,
+    identifier,
+    scoring,
+    search,
+    secure,
+    startup,
+    thresholds,
+    training,
+)
+from clients.phases.private import gate
+from clients.phases.private.table import RELEASES
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
@@ -19,13 +30,15 @@ from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
 from fl_debias.protocol.finetune import CountHits, Finetune
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
 from fl_debias.protocol.masks import request_digest
+from fl_debias.protocol.private.releases import Release
 from fl_debias.protocol.requests import A, Question, Request
-from fl_debias.protocol.scoring import OwnFigures, Score
+from fl_debias.protocol.scoring import Choose, CountTestScores, OwnFigures, Score
 from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
 from fl_debias.protocol.secure import Deal, OfferKey, Unmask
 from fl_debias.protocol.startup import CountGroups, Describe
 from fl_debias.protocol.statistics import Measure
 from fl_debias.protocol.sums import S, encode
+from fl_debias.protocol.thresholds import CountTrainingScores
 from fl_debias.protocol.training import OwnUpdate, Train, WarmUp
 
 HANDLERS: dict[str, tuple[type[Any], Callable[[Client, Any], Any]]] = {}
@@ -56,10 +69,15 @@ adds(MaskEpoch, search.epoch)
 adds(ValidateMasks, search.validate)
 adds(Finetune, finetune.finetune)
 adds(CountHits, finetune.hits)
+adds(CountTrainingScores, thresholds.count)
 adds(Score, scoring.score)
+adds(CountTestScores, scoring.count_scores)
+discloses(Choose, scoring.choose)
 discloses(Describe, startup.describe)
 discloses(OwnUpdate, training.own_update)
 discloses(OwnFigures, scoring.own_figures)
+
+HANDLERS |= {kind.__name__: (kind, handler) for kind, handler in RELEASES.items()}
 
 
 @syncing_once()
@@ -67,14 +85,18 @@ def answer(node: Node, order: Order, names: Sequence[str], debug: bool = False) 
     """One reply for all these clients. With `debug`, an unexpected exception is passed on."""
     kind, handler = HANDLERS[order.kind]
     asked, reply = unpack(kind, order.fields, order.tensors), Reply()
-    digest = request_digest(order, asked) if order.masking else ""
+    digest = request_digest(order, asked) if order.masking or isinstance(asked, Release) else ""
     for name in names:
         try:
             client = node.client(order.briefing, name, has_begun=asked.category != "query")
             torch.set_num_threads(client.config.threads)
+            gate.admit(client, asked)
             if is_secure := client.config.privacy.secure:
                 secure.admit(client, order, asked)
-            own = handler(client, asked)
+            if isinstance(asked, Release):
+                own: Any = gate.release(client, order, asked, handler, digest)
+            else:
+                own = handler(client, asked)
             if isinstance(asked, Request):
                 words = encode(own, asked.layout(client.run.schema), order.among)
                 sent = secure.mask(client, order, asked, words, digest) if is_secure else words

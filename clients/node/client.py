@@ -10,7 +10,7 @@ from clients.node.identity import Identity
 from clients.node.store import Store
 from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device
-from fl_debias.base.storage import file_name, write_tensors
+from fl_debias.base.storage import Json, file_name, write_tensors
 from fl_debias.base.tensors import Tensors
 from fl_debias.config.model import Config
 from fl_debias.data.dataset import ClientData, Schema, Shard
@@ -18,8 +18,10 @@ from fl_debias.data.inputs.resident import resident, resident_bytes
 from fl_debias.models.build import build_model
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
+from fl_debias.privacy_checks import require_rows_apart
 from fl_debias.protocol.envelopes import Briefing
 from fl_debias.protocol.privacy import FEWEST
+from fl_debias.protocol.private.account import Account
 
 
 class Run:
@@ -30,6 +32,7 @@ class Run:
         self.config = Config.model_validate(briefing.config)
         self.device = pick_device(self.config.device)
         self.gated: dict[str, GatedModel] = {}  # the search's frozen model, by its digest
+        self._is_rehearsed = False
 
     @cached_property
     def schema(self) -> Schema:
@@ -42,9 +45,15 @@ class Run:
         model = build_model(self.config.model, self.schema, self.config.seed, with_weights=False)
         return model.placed(self.device)
 
+    def require_rows_apart(self) -> None:
+        if self.config.model.is_users and not self._is_rehearsed:
+            require_rows_apart(self.skeleton.eval(), self.schema)
+            self._is_rehearsed = True
+
 
 class Client:
     fewest = FEWEST  # clients in a secure sum that it joins
+    is_real = False  # then what it promises must outlast a crash of its machine
 
     def __init__(self, run: Run, name: str, shard: Shard) -> None:
         self.run, self.config, self.name, self.shard = run, run.config, name, shard
@@ -63,12 +72,23 @@ class Client:
         """Simulated clients have nobody to prove themselves to."""
         return None
 
+    @property
+    def account_file(self) -> Path:
+        """Of what it has released under differential privacy, in this run."""
+        return self.folder / "account.json"
+
+    def require_affordable(self, account: Account) -> None:
+        """Only a real site has a budget that spans runs."""
+
     def seeded(self, *context: str | int) -> AbstractContextManager[None]:
         return seeds.seeded(self.config.seed, self.name, *context)
 
-    def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
+    def keep(self, stage: str, shared: SavedModel, own: Tensors, result: Json) -> None:
         """Store this client's own part of a finished stage."""
         write_tensors(self.folder / "personal" / f"{stage}.safetensors", own, may_wait=True)
+
+    def use_by_default(self, stage: str) -> None:
+        """A simulated client's models are opened through the server's folder, which knows."""
 
 
 class Node(Protocol):

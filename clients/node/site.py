@@ -3,8 +3,10 @@
 For each run it keeps a run folder of its own, so that `predict` and `export` work there offline.
 """
 
+import hashlib
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 from clients import policy
@@ -23,6 +25,7 @@ from fl_debias.folders.deployment import NodeConfig, SiteFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.saved import SavedModel
 from fl_debias.protocol.envelopes import Briefing, Order, Reply
+from fl_debias.protocol.private.account import Account
 
 _LAST: dict[str, "Site"] = {}  # by name; it lasts as long as the site's worker process
 
@@ -56,6 +59,8 @@ class SiteNode:
 
 
 class Site(Client):
+    is_real = True
+
     def __init__(self, briefing: Briefing, reading: Reading) -> None:
         self.reading, self.node, self.edition = reading, reading.node, briefing.edition
         self.home = RunFolder(self.node.state_dir / storage.file_name(str(briefing.identity)))
@@ -63,12 +68,23 @@ class Site(Client):
         if self.node.policy:
             self.fewest = self.node.policy.min_sites
             policy.require_no_identifiers(self.config, self.shard)
+            policy.require_budget(self.node, self.config, self.shard, self.account_file)
 
     @property
     def identity(self) -> Identity:
         return Identity(SiteFolder(self.node.folder))
 
-    def keep(self, stage: str, shared: SavedModel, own: Tensors, counts: Tensors) -> None:
+    @cached_property
+    def account_file(self) -> Path:
+        """Settings that could put a record into another split begin another account."""
+        settings = self.config.model_dump_json(include={"data", "seed", "privacy"})
+        digest = hashlib.sha256(settings.encode()).hexdigest()[:32]
+        return self.node.ledger / f"{self.home.path.name}.{digest}.json"
+
+    def require_affordable(self, account: Account) -> None:
+        policy.require_within_total(self.node, account)
+
+    def keep(self, stage: str, shared: SavedModel, own: Tensors, result: storage.Json) -> None:
         home, marker = self.home, self.home.path / "edition.json"
         if marker.exists() and storage.read_json(marker)["edition"] != self.edition:
             home.archive(keep_global=stage != GLOBAL.name)
@@ -77,6 +93,10 @@ class Site(Client):
         storage.write_json(home.roster_file, {"schema": asdict(shared.schema), "sizes": sizes})
         storage.write_bytes(home.config_file, to_yaml(self.config).encode())
         shared.save(home.models / stage)
-        super().keep(stage, shared, own, counts)
-        home.write_result(stage, {"counts": {key: t.tolist() for key, t in counts.items()}})
+        super().keep(stage, shared, own, result)
+        home.write_result(stage, result)
         write_own_report(home, self.name, shared.schema)
+
+    def use_by_default(self, stage: str) -> None:
+        storage.write_json(self.home.summary_file, self.home.summary() | {"chosen": stage})
+        write_own_report(self.home, self.name, self.run.schema)

@@ -32,6 +32,8 @@ def admit(client: Client, order: Order, asked: Request[Any] | Question[Any]) -> 
         raise UserError(f"under privacy.secure it does not answer {order.kind} without masks.")
     if isinstance(asked, OfferKey):
         return
+    if order.among > len(keys):  # it narrows the range, and a refusal would measure the reply
+        raise UserError("it refuses a sum over more clients than the run has.")
     held_out, fewest = len(config.data.holdout), client.fewest
     require_crowds(len(keys), held_out, config.late_clients, config.participation, fewest)
     if identity := client.identity:
@@ -89,6 +91,14 @@ def mask(
     return masks.add_masks(words, own, masks.occasion(order, digest))
 
 
+def fewest_in_sum(client: Client, masking: Masking) -> int:
+    """With fewer replies, the masks of this sum cannot be lifted."""
+    _require_crowd(client, masking.clients, client.fewest)
+    if masking.dealt:
+        return int(_dealing(client, masking.nonce, "seeds")["threshold"])
+    return len(masking.clients)
+
+
 def unmask(client: Client, question: Unmask) -> Shares:
     state, heard = _dealing(client, question.nonce, "shares"), question.heard
     _require_crowd(client, heard, state["threshold"])
@@ -141,7 +151,7 @@ def _dealing(client: Client, nonce: str, needed: str) -> Json:
 
 
 def _keep(client: Client, state: Json) -> None:
-    path, durable = _folder(client) / "deal.json", client.config.is_deployed
+    path, durable = _folder(client) / "deal.json", client.is_real
     storage.write_bytes(path, json.dumps(state).encode(), private=True, durable=durable)
 
 
@@ -176,7 +186,7 @@ def _context(deal: Json, sender: str, receiver: str, public: str) -> bytes:
 
 
 def _ledger(client: Client) -> Ledger:
-    return Ledger(_folder(client) / "ledger", client.config.is_deployed)
+    return Ledger(_folder(client) / "ledger", client.is_real)
 
 
 def _folder(client: Client) -> Path:

@@ -10,7 +10,13 @@ from typing import Any
 ADDED_SETTINGS: dict[str, Any] = {
     "engine": "flower",
     "goal": "balanced",
+    "thresholds": False,
     "privacy.secure": False,
+    "privacy.epsilon": None,
+    "privacy.delta": 1e-5,
+    "privacy.steps": 200,
+    "privacy.sampling": 0.05,
+    "data.splitting": "stratified",
     "bise.finetune.sampling_power": 1.0,
     "bise.finetune.logit_adjustment": 0.0,
     "bise.finetune.contrast": 0.0,

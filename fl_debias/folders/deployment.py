@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.textfiles import read_text
+from fl_debias.protocol.private.accounting import Budget
 
 
 class CoordinatorFolder:
@@ -97,6 +98,12 @@ class Policy(BaseModel):
     min_sites: int = Field(default=3, ge=3, alias="min-sites")  # in each secure sum, with this one
     modules: list[str] = []  # each is MODULE, or MODULE:ATTRIBUTE
     transformers: list[str] = []
+    epsilon: float | None = Field(default=None, gt=0, le=1000)  # for all runs together
+    delta: float = Field(default=1e-5, ge=1e-12, lt=1)
+
+    @property
+    def total(self) -> Budget | None:
+        return Budget(self.epsilon, self.delta) if self.epsilon else None
 
     @classmethod
     def of(cls, text: str) -> "Policy":
@@ -121,6 +128,11 @@ class NodeConfig:
     @property
     def log_file(self) -> Path:
         return self.state_dir / "log.jsonl"
+
+    @property
+    def ledger(self) -> Path:
+        """The account of each run under differential privacy. No run can have this name."""
+        return self.state_dir / "privacy.ledger"
 
     @classmethod
     def of(cls, values: dict[str, object], base: Path) -> "NodeConfig":
