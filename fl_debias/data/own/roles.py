@@ -113,10 +113,13 @@ def read_clients(cells: Cells, used: Mask, notes: list[str]) -> Column:
         missing = matching(cells.values, "^$")
         column = Column.of(cells.values.to_pylist()).taken(cells.codes)
     else:
-        initials = cells.missing & ~cells.declared & matching(cells.values, "^NA$")
-        missing = cells.missing & ~initials
-        if initials.any():
-            notes.append(f"Warning: 'NA' in {cells.header} is taken for a client's name.")
+        # Initials, and the name that UCI's tables give to their category "unknown".
+        names = cells.missing & ~cells.declared & matching(cells.values, r"^(NA|\?)$")
+        missing = cells.missing & ~names
+        notes += [
+            f"Warning: '{name}' in {cells.header} is taken for a client's name."
+            for name in cells.values.filter(names).to_pylist()
+        ]
         column = _named(cells, missing, notes)
     if (nameless := missing[cells.codes] & used).any():
         text = cells.values[cells.codes[row := int(nameless.argmax())]].as_py()
