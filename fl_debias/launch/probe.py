@@ -43,7 +43,7 @@ def main(request: dict[str, Any]) -> None:
     answers = [
         task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        ).remote(node, **request)
+        ).remote(node, request["shared"], request["inputs"], request["device"])
         for node in ray.nodes()
         if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
     ]

@@ -30,7 +30,8 @@ BERT = "google-bert/bert-base-uncased"
 class ModelSettings(Settings):
     name: str = "compact"
     """`compact`, `cnn`, `bise-convnet`, `wavelets`, `mlp`, `resnet18`, `mobilenet-v2`,
-    `transformer`, your own `module:attribute`, or `memory` for the module given to `fl_debias.run`."""
+    `transformer`, your own `module:attribute`, or `memory` for a module given to
+    `fl_debias.run`."""
     width: float = Field(default=1.0, gt=0, le=64)
     """Scales every layer of `compact`, `wavelets` and `mlp`."""
     depth: int = Field(default=3, ge=1, le=64)

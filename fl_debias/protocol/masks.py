@@ -52,9 +52,8 @@ def request_digest(order: Order, request: Request[Any]) -> str:
         if name.partition("/")[0] not in request.incidental:
             digest.update(text(name, str(tensor.dtype), list(tensor.shape)))
             if tensor.numel():
-                digest.update(
-                    tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-                )
+                values = tensor.detach().cpu().contiguous().reshape(-1)
+                digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -17,7 +17,7 @@ _WORDS = "words"
 
 def names_only(inputs: Json) -> Json:
     """Sorted, since their order would tell which is commoner. Nothing else is let through."""
-    shown = {key: inputs[key] for key in ("kind", "shape", "integers") if key in inputs}
+    shown: Json = {key: inputs[key] for key in ("kind", "shape", "integers") if key in inputs}
     if _WORDS in inputs:
         shown[_WORDS] = sorted(inputs[_WORDS])
     if inputs["kind"] == "table":

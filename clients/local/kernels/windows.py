@@ -56,7 +56,8 @@ def convolve_and_pool(x: Array, w: Array, bias: Array) -> tuple[Array, Array]:
             for tap in range(len(taps)):
                 block[1 + tap, out] = kernels[first + out, tap]
         for cell in range(0, padded, _CELLS):
-            _pool(y, won, cell, first, y.shape[1], x, corners, places, block, taps, len(taps))
+            # numba supplies an intrinsic's first argument.
+            _pool(y, won, cell, first, y.shape[1], x, corners, places, block, taps, len(taps))  # type: ignore[call-arg]
     return (
         np.ascontiguousarray(y[:cells, :outs]).reshape(*shape, outs),
         np.ascontiguousarray(won[:cells, :outs]).reshape(*shape, outs),

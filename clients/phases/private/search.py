@@ -27,7 +27,8 @@ def gradient(client: Client, request: NoisyMaskGradient) -> Tensors:
         else:
             gates = gated.structure.mask(logits[0]).expand_as(logits)
         output, features = gated(inputs, gates := gates.float().requires_grad_())
-        losses, found = functional.cross_entropy(output, labels, reduction="none"), {}
+        losses = functional.cross_entropy(output, labels, reduction="none")
+        found: Tensors = {}
         conflicting = weights.conflicting(labels.cpu(), biases.cpu()).to(gated.device)
         for at, slopes in request.slopes.items():
             bias, counts = biases[:, int(at)], conflicting[:, int(at)]

@@ -55,7 +55,8 @@ class Tabular:
         return self._encoders[key]
 
     def _encoder(self, encoding: Json) -> Fetch:
-        dense, slots = [], []
+        dense: list[Array] = []
+        slots: list[Tensor] = []
         for name, scale in encoding["numeric"].items():
             scaled = (self.numeric[name] - scale["mean"]) / scale["deviation"]
             dense.append(np.nan_to_num(scaled).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))

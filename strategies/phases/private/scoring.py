@@ -52,7 +52,7 @@ def score(session: Session, stage: Stage, made: Made) -> None:
     first = folder.result(GLOBAL.name) or result
     for part in _PARTS:
         if noised := result.get(f"{part}noised"):
-            result[f"{part}counts"] = _counts(noised, first.get(f"{part}noised", noised))
+            result[f"{part}counts"] = _counts(noised, first.get(f"{part}noised") or noised)
 
     network = SplitModel(made.model.extractor, made.model.head)  # without decision offsets
     result |= {

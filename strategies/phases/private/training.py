@@ -1,5 +1,7 @@
 """Training the global model, with DBE's consensus mean measured at the start of each round."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -32,7 +34,7 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
 
 
 def _consensus(session: Session, round_: int, model: SplitModel, draw: Draw) -> Tensor:
-    fields = draw.fields | {"noise": noise_for(session.config, "features", draw.rate)}
-    request = NoisyFeatures(round=round_, model=snapshot(model), **fields)
+    draw = replace(draw, noise=noise_for(session.config, "features", draw.rate))
+    request = NoisyFeatures(round=round_, model=snapshot(model), **draw.fields)
     sums, _ = session.federation.total(request, session.members, f"Round {round_} of 'train'")
     return request.mean(sums)
