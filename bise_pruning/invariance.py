@@ -62,9 +62,10 @@ def features_into(head: nn.Module) -> Iterator[list[Tensor]]:
     """A list that gains [batch, features] whenever the head is called."""
     seen: list[Tensor] = []
 
-    def keep(layer: nn.Module, args: tuple[Tensor]) -> None:
-        x = args[0].movedim(-1, 1) if isinstance(layer, nn.Linear) else args[0]
+    def keep(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        x = args[0] if args else kwargs["input"]
+        x = x.movedim(-1, 1) if isinstance(layer, nn.Linear) else x
         seen.append(x.flatten(2).mean(2) if x.dim() > 2 else x)
 
-    with head.register_forward_pre_hook(keep):
+    with head.register_forward_pre_hook(keep, with_kwargs=True):
         yield seen

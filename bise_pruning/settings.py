@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from bise_pruning.weights import Weighting
+Weighting = Literal["group", "aligned", "none"]
 
 
 class Settings(BaseModel):

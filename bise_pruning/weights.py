@@ -1,14 +1,12 @@
 """From (label, bias) counts to sample weights, and to who conflicts with a shortcut."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from bise_pruning.errors import BiseError
-
-Weighting = Literal["group", "aligned", "none"]
+from bise_pruning.settings import Weighting
 
 MAX_GROUPS = 1_000_000
 # Within a label, groups below this size share one weight, so that chance does not set it.

@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.calling import device_of, logits_of, map_inputs
+from bise_pruning.calling import candidates, device_of, logits_of, map_inputs
 from fl_debias.base.errors import UserError
 
 _NO_HEAD = "The model must end in an nn.Linear that yields its logits, with no softmax."
@@ -29,7 +28,10 @@ class HeadHook(ABC):
         self._read: list[Tensor] | None = None
         self._handles = [
             model.register_forward_pre_hook(self._find, with_kwargs=True),
-            *(layer.register_forward_pre_hook(self._enter) for layer in self.layers),
+            *(
+                layer.register_forward_pre_hook(self._enter, with_kwargs=True)
+                for layer in self.layers
+            ),
         ]
         vars(model)["_head_hook"] = self
 
@@ -66,13 +68,15 @@ class HeadHook(ABC):
         self._read = None
         return torch.cat(features or [torch.empty(0)]), torch.cat(labels or [torch.empty(0)])
 
-    def _enter(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+    def _enter(
+        self, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+    ) -> tuple[tuple[Tensor], dict[str, Tensor]] | None:
         if layer is not self.head:
             return None
-        (features,) = inputs
+        features = args[0] if args else kwargs["input"]
         if self._read is not None:
             self._read.append(features.flatten(0, -2).to("cpu", torch.float32, copy=True))
-        return self.shifted(features)
+        return (self.shifted(features),), {}
 
     def _find(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.head is not None or self._searching:
@@ -86,7 +90,7 @@ class HeadHook(ABC):
         self._searching = True
         try:
             with _evaluating(model):
-                logits = logits_of(cast(nn.Module, partial(model, **kwargs)), args).flatten()
+                logits = candidates(model(*args, **kwargs))[0].flatten()
         finally:
             self._searching = False
             for handle in handles:

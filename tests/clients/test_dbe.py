@@ -157,6 +157,17 @@ def test_the_fit_finds_the_clients_label_shares_and_leaves_training_alone(logits
     assert torch.equal(context.state["dbe-prbm"].to_torch_state_dict()["prbm"], OFFSET)
 
 
+def test_a_head_that_is_called_by_keyword_gets_the_offset():
+    class ByKeyword(nn.Sequential):
+        def forward(self, x):
+            return self[0](input=x)
+
+    model, inputs = ByKeyword(nn.Linear(6, 2)), torch.ones(3, 6)
+    expected = model(inputs + OFFSET)
+    dbe.personalize(model, *exchange())
+    assert torch.equal(model(inputs), expected)
+
+
 def test_a_client_without_data_goes_along():
     assert report([]) is None
     dbe.personalize(model := small_model(), *exchange(offset=None), [])

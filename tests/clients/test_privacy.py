@@ -47,7 +47,8 @@ def watch(out, *settings):
             sums = decode(opened.tensors["sums"], asked.layout(Schema(**order.briefing.agreed)))
             seen.sent += [values.float() for values, _ in sums.parts().values()]
         for path in folder.clients.glob("*/**/*.safetensors"):
-            seen.private.setdefault(path, storage.read_tensors(path)[0])
+            if path.parent.name != "answers":
+                seen.private.setdefault(path, storage.read_tensors(path)[0])
         return reply
 
     with nn.modules.module.register_module_forward_hook(note):

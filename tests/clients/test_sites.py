@@ -211,7 +211,7 @@ def test_a_site_whose_state_is_gone_is_reported_and_left_out():
     ids=["a row", "one value"],
 )
 def test_a_site_whose_data_changes_is_reported_and_left_out(change):
-    grid, folder = hospitals(lambda table: table, "rounds=3", "bise.enabled=false")
+    grid, folder = hospitals(lambda table: table, "rounds=3")
     stopped(grid, folder)
     path, before = Path("east.csv"), os.stat("east.csv")
     path.write_text(change(path.read_text()))

@@ -181,8 +181,9 @@ def test_baselines_and_inferred_bias(tmp_path, where):
         == stages["pruned"]["parameters"]
     )
     worst_stage = min(stages[name]["balanced_accuracy"] for name in ("pruned", "finetuned"))
-    winners = sum(scores["balanced_accuracy"] > worst_stage for scores in baselines.values())
-    assert folder.report_file.read_text().count("A baseline wins") == winners > 0
+    wins = re.findall(r"A baseline wins: .*? reaches ([\d.]+)%", folder.report_file.read_text())
+    assert wins
+    assert all(float(figure) > 100 * worst_stage + 1 for figure in wins)
     last_layer = storage.read_tensors(max((folder.checkpoints / "last-layer").iterdir()))[0]
     assert {k for k, v in weights(folder).items() if not torch.equal(v, last_layer[k])} == {
         "head.weight",
@@ -190,7 +191,7 @@ def test_baselines_and_inferred_bias(tmp_path, where):
     }
 
 
-def test_harmful_pruning_is_reported(tmp_path):
+def test_a_harmed_model_is_not_served(tmp_path):
     folder = run(
         tmp_path,
         *QUICK,
@@ -200,9 +201,8 @@ def test_harmful_pruning_is_reported(tmp_path):
         "bise.finetune.enabled=false",
         "bise.baselines=last-layer",
     )
-    assert (
-        "pruned model is worse than the global one on validation" in folder.report_file.read_text()
-    )
+    assert folder.summary()["chosen"] == "global"
+    assert "Use the global model." in folder.report_file.read_text()
 
 
 def test_central_bise_on_the_operators_own_data(mnist_folder, tmp_path):

@@ -189,7 +189,8 @@ def test_two_runs_with_one_seed_draw_different_noise():
     how = *TRAINING, "clients=2", "model.width=0.1", "bise.enabled=false", "dbe.enabled=false"
     one, other = (run(Path(out), *how) for out in ("one", "other"))
     assert one.config() == other.config()
-    assert not any(torch.equal(own, weights(other)[name]) for name, own in weights(one).items())
+    learnt = [name for name in weights(one) if not name.endswith("filters")]
+    assert not any(torch.equal(weights(one)[name], weights(other)[name]) for name in learnt)
     assert one.roster_file.read_text() != other.roster_file.read_text()
 
 

@@ -47,9 +47,10 @@ def _with_balanced_splits(dataset: Dataset, official: Array, rng: np.random.Gene
         (Split.VALIDATION, 1, Split.TEST),
     ):
         members = [np.flatnonzero((groups == g) & (official == source)) for g in np.unique(groups)]
-        if not (size := int(share * min(map(len, members)))):
+        if not (fewest := min(map(len, members))):
             where = source.name.lower()
-            raise UserError(f"data.balanced_splits: a group has too few rows in the {where} split.")
+            raise UserError(f"data.balanced_splits: a group has no rows in the {where} split.")
+        size = max(1, int(share * fewest))
         splits[[rng.choice(rows, size, replace=False) for rows in members]] = target
     is_used = (official == Split.TRAIN) | (splits == Split.TEST)
     labels = Column(dataset.labels.names, np.where(is_used, dataset.labels.codes, -1))

@@ -188,8 +188,7 @@ def test_celeba_with_the_papers_balanced_splits(tmp_path, monkeypatch):
     settings = DataSettings(
         name="celeba", path=layouts.celeba(tmp_path), image_size=16, balanced_splits=True
     )
-    with pytest.raises(UserError, match="too few rows in the train split"):
-        single_shard(settings, seed=0)
+    assert len(single_shard(settings, seed=0).validation) == 4
     monkeypatch.setattr(celeba, "VALIDATION_SHARE", 0.7)  # the smallest group has three rows
     shard = single_shard(settings, seed=0)
     groups = 2 * shard.dataset.labels.codes + shard.dataset.biases["Male"].codes

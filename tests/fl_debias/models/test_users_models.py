@@ -181,7 +181,7 @@ def test_a_whole_run(name, tmp_path):
     words = [word for word in QUICK if "width" not in word]
     words += ["rounds=1", "clients=2", "data.path=data.npz", f"model.name={zoo.__name__}:{name}"]
     folder = run(tmp_path / "run", *words, preset=None)
-    whole, final = load_model(folder.path, "global"), load_model(folder.path, client="0")
+    whole, final = load_model(folder.path, "global"), load_model(folder.path, "finetuned", "0")
     assert sum(map(torch.numel, final.parameters())) < sum(map(torch.numel, whole.parameters()))
     assert final(X[:1]).shape == (1, 2)
     if name == "quickstart":
