@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from bise_pruning.samples import Samples
 from clients.local.kernels.choose import training_forward
 from fl_debias.algorithms.base import Phase, Step
+from fl_debias.algorithms.dbe import Dbe
 from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors
@@ -89,7 +90,8 @@ def _train(
             if isinstance(layer, _BatchNorm):
                 layer.eval()
 
-    extract = training_forward(model.extractor, settings, model.device)
+    rate = lr if _is_plain_descent(phase, settings) else 0.0
+    extract = training_forward(model.extractor, settings, model.device, rate)
     # Summed in place: small tensors kept among large batches would fragment the heap.
     total, steps = torch.zeros((), device=model.device), 0
     for _ in range(phase.epochs or settings.epochs):
@@ -111,13 +113,25 @@ def _train(
             for plugin in phase.plugins:
                 plugin.adjust_gradients(model)
             optimizer.step()
-            optimizer.zero_grad()
+            for parameter in (*weights, *private):  # zero_grad() would call the profiler
+                parameter.grad = None
 
     mean_loss = float(total) / steps
     checksum = sum(weight.detach().sum() for weight in weights)  # any NaN or infinity reaches it
     if not (mean_loss < DIVERGED_LOSS and math.isfinite(checksum)):
         raise RunError(f"its loss diverged ({mean_loss:.3g}). Lower train.lr.")
     return mean_loss, _moments(optimizer) if settings.keep_optimizer else {}
+
+
+def _is_plain_descent(phase: Phase, settings: TrainSettings) -> bool:
+    """Whether each weight is used once in a step, and moves by its own gradient alone."""
+    uses = [own for _, own in phase.model.named_parameters(remove_duplicate=False)]
+    return (
+        settings.optimizer == "sgd"
+        and not (settings.momentum or settings.weight_decay or settings.clip)
+        and all(type(plugin) is Dbe for plugin in phase.plugins)
+        and len(uses) == len(set(uses))
+    )
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -49,6 +49,7 @@ def _leave_the_compiler_out() -> None:
             with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
                 return step(optimizer, *arguments, **options)
 
+        run.hooked = True  # type: ignore[attr-defined]  # or torch adds a call of the profiler
         return run
 
     for kind in (torch.optim.SGD, torch.optim.Adam):

@@ -186,3 +186,18 @@ def test_the_linear_kernel_equals_pytorchs(batch, vectors, outs):
     for has_graph in (False, True):
         found = torch.autograd.grad(ours, operands, upstream, True, create_graph=has_graph)
         torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_step_inside_the_kernel_is_the_optimisers(is_frozen, monkeypatch):
+    model, samples, rates = cnn([1, 16, 16], 3), images(), []
+    (layer,) = (own for own in model.extractor if isinstance(own, nn.Linear))
+    layer.weight.requires_grad_(not is_frozen)
+    kernel = linear._gradients
+    monkeypatch.setattr(linear, "_gradients", lambda *a: rates.append(a[-1]) or kernel(*a))
+    inside = change_of_weights(model, samples, momentum=0, clip=None)
+    assert all(rates) != is_frozen
+    rates.clear()
+    outside = change_of_weights(model, samples, momentum=0, clip=1e9)
+    assert not any(rates)
+    torch.testing.assert_close(inside, outside, rtol=1e-4, atol=1e-7)

@@ -12,16 +12,19 @@ Forward = Callable[[Tensor], Tensor]
 
 
 def training_forward(
-    extractor: nn.Module, settings: TrainSettings, device: torch.device
+    extractor: nn.Module, settings: TrainSettings, device: torch.device, rate: float = 0.0
 ) -> Forward:
-    """It shares the extractor's parameters, and returns float32 features."""
+    """It shares the extractor's parameters, and returns float32 features.
+
+    `rate` is that of plain SGD. Give it only if nothing else uses the weights or their gradients.
+    """
     forward: Forward = extractor
     if settings.kernels == "compiled":
         forward = torch.compile(extractor)
     elif settings.kernels == "cuda-graphs":
         forward = partial(_replay, torch.compile(extractor, mode="reduce-overhead"))
     elif settings.kernels == "auto" and device.type == "cpu" and settings.precision == "float32":
-        forward = _with_our_kernels(extractor)
+        forward = _with_our_kernels(extractor, rate)
     return forward if settings.precision == "float32" else partial(_in_bfloat16, forward, device)
 
 
@@ -35,7 +38,7 @@ def _in_bfloat16(forward: Forward, device: torch.device, inputs: Tensor) -> Tens
         return forward(inputs).float()
 
 
-def _with_our_kernels(extractor: nn.Module) -> Forward:
+def _with_our_kernels(extractor: nn.Module, rate: float) -> Forward:
     if type(extractor) is not nn.Sequential or any(map(_is_hooked, extractor.modules())):
         return extractor
     layers, steps, has_numba = list(extractor), list[Forward](), False
@@ -48,7 +51,7 @@ def _with_our_kernels(extractor: nn.Module) -> Forward:
         elif has_numba and isinstance(first, nn.Linear) and _is_rectified_linear(layers[:2]):
             from clients.local.kernels.linear import rectified_linear  # alone, it would not pay
 
-            steps.append(partial(rectified_linear, first))
+            steps.append(partial(rectified_linear, first, rate=rate))
             del layers[:2]
         else:
             steps.append(layers.pop(0))

@@ -12,7 +12,7 @@ from numba import njit
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.local.kernels.rows import LANES, Array, add_rows, aligned_zeros
+from clients.local.kernels.rows import LANES, Array, add_five, add_rows, aligned_zeros
 from clients.local.kernels.windows import convolve_and_pool
 
 
@@ -98,6 +98,9 @@ def _gradients(
                     shares[won, counts[won]] = g[at]
                     counts[won] += is_live
             db[out] += total
+            if wide == LANES and rows == 5:  # a lone vector's additions would wait for each other
+                add_five(dw, out * rows * wide, xs, 0, windows, scales, live, line)
+                continue
             for row in range(rows):
                 add_rows(dw, (out * rows + row) * wide, xs, row * line, windows, scales, live, wide)
         for row in range(rows if needs_dx else 0):

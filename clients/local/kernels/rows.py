@@ -28,10 +28,12 @@ def unwrapped(context: Any, builder: Any, signature: Any, arguments: Any) -> lis
     ]
 
 
-def addresses(builder: Any, array: Any, start: Any, vectors: int) -> list[Any]:
-    element = builder.gep(array, [start])
-    first = builder.bitcast(element, ir.VectorType(array.type.pointee, LANES).as_pointer())
-    return [builder.gep(first, [INDEX(vector)]) for vector in range(vectors)]
+def addresses(builder: Any, array: Any, start: Any, vectors: int, step: Any = None) -> list[Any]:
+    """Of vectors that lie `step` elements apart, or side by side."""
+    kind, whole = ir.VectorType(array.type.pointee, LANES).as_pointer(), start.type
+    first, step = builder.gep(array, [start]), whole(LANES) if step is None else step
+    gaps = (builder.mul(step, whole(vector)) for vector in range(vectors))
+    return [builder.bitcast(builder.gep(first, [gap]), kind) for gap in gaps]
 
 
 def spread(builder: Any, value: Any) -> Any:
@@ -41,17 +43,17 @@ def spread(builder: Any, value: Any) -> Any:
 
 
 def _adder(vectors: int) -> Any:
-    """`add_rows` for a length of so many vectors."""
+    """`add_rows` for a length of so many vectors, which lie `step` apart in the source."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = unwrapped(context, builder, signature, arguments)
-        target, to, source, offset, starts, scales, count = values
+        target, to, source, offset, starts, scales, count, step = values
         targets = addresses(builder, target, to, vectors)
         sums = [cgutils.alloca_once_value(builder, builder.load(at, align=4)) for at in targets]
         with cgutils.for_range(builder, count) as loop:
             start, scale = (builder.load(builder.gep(a, [loop.index])) for a in (starts, scales))
             scale = spread(builder, scale)
-            row = addresses(builder, source, builder.add(offset, start), vectors)
+            row = addresses(builder, source, builder.add(offset, start), vectors, step)
             for total, at in zip(sums, row, strict=True):
                 term = builder.fmul(scale, builder.load(at, align=4), flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
@@ -61,18 +63,23 @@ def _adder(vectors: int) -> Any:
 
     @intrinsic
     def add(
-        _: Any, target: Any, to: Any, source: Any, offset: Any, starts: Any, scales: Any, count: Any
+        _: Any,
+        target: Any,
+        to: Any,
+        source: Any,
+        offset: Any,
+        starts: Any,
+        scales: Any,
+        count: Any,
+        step: Any,
     ) -> Any:
-        return types.void(target, to, source, offset, starts, scales, count), generate
+        return types.void(target, to, source, offset, starts, scales, count, step), generate
 
     return add
 
 
-_add_ten, _add_four, _add_one = (
-    _adder(10),
-    _adder(4),
-    _adder(1),
-)  # ten fit in AVX2's sixteen registers
+# Ten fit in AVX2's sixteen registers.
+_add_ten, _add_four, _add_one, add_five = map(_adder, (10, 4, 1, 5))
 
 
 @njit(inline="always")
@@ -92,13 +99,13 @@ def add_rows(
     """
     done = 0
     while done + 10 * LANES <= length:
-        _add_ten(target, to + done, source, offset + done, starts, scales, count)
+        _add_ten(target, to + done, source, offset + done, starts, scales, count, LANES)
         done += 10 * LANES
     while done + 4 * LANES <= length:
-        _add_four(target, to + done, source, offset + done, starts, scales, count)
+        _add_four(target, to + done, source, offset + done, starts, scales, count, LANES)
         done += 4 * LANES
     while done < length:
-        _add_one(target, to + done, source, offset + done, starts, scales, count)
+        _add_one(target, to + done, source, offset + done, starts, scales, count, LANES)
         done += LANES
 
 
