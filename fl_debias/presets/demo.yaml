@@ -1,4 +1,4 @@
-# Coloured digits that ship with scikit-learn: five clients, DBE, then BISE, in about a minute.
+# Coloured digits that ship with scikit-learn: five clients, DBE, then BISE.
 rounds: 12
 clients: 5
 data: {name: digits, rho: 0.95}
