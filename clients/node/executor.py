@@ -25,6 +25,7 @@ from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.fab import Fab
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.retry import make_simple_http_retry_invoker
 from flwr.supercore.run import Run
@@ -159,6 +160,8 @@ def main() -> None:
     multiprocessing.forkserver.ensure_running()
     executor = Executor(f"127.0.0.1:{sys.argv[sys.argv.index('--port') + 1]}")
     vars(start_client_internal)["time"] = executor  # it has no setting for its pauses
+    # A message is announced before its parts are uploaded, and Flower would wait a second for them.
+    (pull_objects.__kwdefaults__ or {})["initial_backoff"] = POLL_SECONDS
     threading.Thread(target=executor.run, daemon=True).start()
     try:
         flower_supernode()

@@ -3,21 +3,33 @@
 import json
 from typing import Any
 
+import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fl_debias.base.tensors import Tensors
 from fl_debias.protocol.envelopes import T, pack, unpack
 
+_DIGITS = 6  # of a tensor's place, before its name: safetensors does not keep the order
+
 
 def to_arrays(tensors: Tensors) -> ArrayRecord:
-    arrays = {k: Array(v.detach().cpu().contiguous().numpy()) for k, v in tensors.items()}
-    return ArrayRecord(arrays)
+    """All in one array, since between machines Flower makes two requests for each."""
+    data = safetensors.numpy.save(
+        {
+            f"{place:0{_DIGITS}}{name}": value.detach().cpu().contiguous().numpy()
+            for place, (name, value) in enumerate(tensors.items())
+        }
+    )
+    return ArrayRecord({"all": Array("uint8", (len(data),), "safetensors", data)})
 
 
 def to_tensors(record: ArrayRecord) -> Tensors:
-    # Flower reads arrays with allow_pickle=False.
-    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+    try:
+        arrays = safetensors.numpy.load(record["all"].data)
+    except safetensors.SafetensorError as error:
+        raise ValueError(error) from error
+    return {key[_DIGITS:]: torch.from_numpy(arrays[key]) for key in sorted(arrays)}
 
 
 def to_records(content: Any) -> RecordDict:

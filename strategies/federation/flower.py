@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
+from flwr.supercore.inflatable.inflatable_utils import pull_objects
 
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import file_name
@@ -71,6 +72,8 @@ class Sites(_OverFlower):
     def __init__(self, grid: Grid, config: Config) -> None:
         super().__init__(grid, Pace.of_sites(len(config.sites)), config.timeout)
         self.sites = config.sites
+        # A reply is announced before its parts are uploaded, and Flower would wait a second.
+        (pull_objects.__kwdefaults__ or {})["initial_backoff"] = self._courier.pace.poll_seconds
 
     def wait(self, may_lack_some: bool, show: Callable[[int], None]) -> None:
         deadline = time.monotonic() + (REJOIN_SECONDS if may_lack_some else START_UP_SECONDS)
