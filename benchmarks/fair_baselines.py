@@ -25,8 +25,9 @@ FIGURES = ("accuracy", "balanced_accuracy", "worst_group_accuracy")
 def scores(folder: RunFolder) -> Iterator[tuple[str, dict[str, float | None]]]:
     found, seed = survey(folder.config()), folder.config().seed
     data = pooled(list(found.shards.values())).encode(found.schema)
-    (x, bias), (test_x, test_bias) = (
-        (s.fetch(torch.arange(len(s))).numpy(), s.biases.numpy()) for s in (data.train, data.test)
+    (x, bias), (test_x, test_bias) = (  # ThresholdOptimizer fails on float32
+        (s.fetch(torch.arange(len(s))).double().numpy(), s.biases.numpy())
+        for s in (data.train, data.test)
     )
     y, plain = data.train.labels.numpy(), LogisticRegression(max_iter=1000)
     answers = {"logistic regression": plain.fit(x, y).predict(test_x)}
