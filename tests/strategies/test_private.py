@@ -1,6 +1,7 @@
 """Whole runs under privacy.epsilon: what leaves, what it is charged, and what is refused."""
 
 import math
+import random
 import re
 from collections import Counter
 from contextlib import chdir
@@ -361,14 +362,15 @@ def test_a_spent_run_is_neither_extended_nor_pruned_anew(done):
     assert done.folder.summary()["status"] == "completed"
 
 
-def test_a_table_is_learnt_and_debiased_through_the_noise():
+def test_a_table_is_learnt_and_debiased_through_the_noise(monkeypatch):
+    monkeypatch.setattr(gate.noise, "os", SimpleNamespace(urandom=random.Random(0).randbytes))
     table = visits(6000).drop(columns="hospital")
     table.assign(weight=table.weight * 1000, visits=table.visits + 2000).to_csv(
         "a.csv", index=False
     )
     how = "privacy.steps=24", "rounds=2", "privacy.sampling=0.2", "clients=3", SECURE
-    debiasing = "bise.steps=4", "bise.finetune.steps=12", "data.bias_as_feature=true"
-    folder = run(Path("run"), "data.path=a.csv", *COLUMNS, EPSILON, *how, *debiasing, preset=None)
+    how += ("data.bias_as_feature=true",)
+    folder = run(Path("run"), "data.path=a.csv", *COLUMNS, EPSILON, *how, preset=None)
     stages = folder.summary()["stages"]
     assert stages["global"]["accuracy"] > 0.8
     assert (
