@@ -35,13 +35,14 @@ from strategies.pipeline import run_experiment
 
 # Of a reply's norm. A count moves by a whole row when two logits nearly tie.
 TOLERANCE, COUNT_TOLERANCE = 0.01, 0.05
-SHORT = "rounds=2", "bise.finetune.steps=6", "bise.finetune.rounds=2", "analysis=false"
+BRIEF = "rounds=2", "bise.finetune.steps=6", "analysis=false"
+SHORT = (*BRIEF, "bise.finetune.rounds=2")
 SAMPLED = (*SHORT, "bise.steps=4")
 HARD = "bise.gates=hard"  # a GPU draws other random gates than the CPU
 EPOCHS = (*SHORT, "bise.schedule=epochs", "bise.epochs=1", "bise.select=best")
 # Between them they send every kind of request.
 CASES = (*SAMPLED, HARD), (*EPOCHS, HARD, "bise.bias_labels=false")
-CENTRAL = (*SAMPLED, HARD, "bise.where=central")
+CENTRAL = (*BRIEF, "bise.steps=4", HARD, "bise.where=central")
 PAPER = "dbe-paper-fashion-mnist"
 
 
