@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -28,7 +29,7 @@ from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_htt
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.retry import make_simple_http_retry_invoker
-from flwr.supercore.run import Run
+from flwr.supercore.run import Run, RunNotRunningException
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
@@ -151,6 +152,25 @@ class Executor:
         )
 
 
+def leaving_no_half_message(receive: Callable[..., Any]) -> Callable[..., Any]:
+    """If a run is stopped while its message arrives, Flower keeps the task without its content.
+
+    That task would come first in the next run, and never end. After other errors Flower drops it.
+    """
+
+    def failing(call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call(*arguments)
+        except RunNotRunningException:  # it is no Exception
+            raise RuntimeError("its run was stopped.") from None
+
+    def receive_whole(**parts: Any) -> Any:
+        steps = "pull_object", "confirm_message_received"
+        return receive(**parts | {step: partial(failing, parts[step]) for step in steps})
+
+    return receive_whole
+
+
 def main() -> None:
     """Takes the arguments of `flower-supernode`."""
     from flwr.supernode import start_client_internal
@@ -159,7 +179,9 @@ def main() -> None:
     forks.set_forkserver_preload(PRELOADED)
     multiprocessing.forkserver.ensure_running()
     executor = Executor(f"127.0.0.1:{sys.argv[sys.argv.index('--port') + 1]}")
-    vars(start_client_internal)["time"] = executor  # it has no setting for its pauses
+    node = vars(start_client_internal)
+    node["time"] = executor  # it has no setting for its pauses
+    node["_pull_and_store_message"] = leaving_no_half_message(node["_pull_and_store_message"])
     # A message is announced before its parts are uploaded, and Flower would wait a second for them.
     (pull_objects.__kwdefaults__ or {})["initial_backoff"] = POLL_SECONDS
     threading.Thread(target=executor.run, daemon=True).start()
