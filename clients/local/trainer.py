@@ -10,9 +10,8 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bise_pruning.samples import Samples
-from clients.local.kernels.choose import training_forward
+from clients.local.kernels.choose import plain_descent, training_forward
 from fl_debias.algorithms.base import Phase, Step
-from fl_debias.algorithms.dbe import Dbe
 from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors
@@ -49,8 +48,21 @@ def train_phase(
 ) -> tuple[float, Tensors]:
     """The mean cross-entropy, and the optimiser's state. `moments` is such a state, or empty."""
     weights = [parameter for parameter in phase.parameters if parameter.requires_grad]
+    epochs, device = range(phase.epochs or settings.epochs), phase.model.device
+    steps = (batch for _ in epochs for batch in _epoch(samples, settings, device))
     with _training_only(phase.model, weights):
-        return _train(phase, weights, samples, settings, lr, moments)
+        if min(len(samples), settings.batch_size) == 1:
+            for layer in phase.model.modules():
+                if isinstance(layer, _BatchNorm):
+                    layer.eval()
+        if descent := plain_descent(phase, settings, lr):
+            loss, moments = descent.train(steps), {}
+        else:
+            loss, moments = _train(phase, weights, steps, settings, lr, moments)
+    checksum = sum(weight.detach().sum() for weight in weights)  # any NaN or infinity reaches it
+    if not (loss < DIVERGED_LOSS and math.isfinite(checksum)):
+        raise RunError(f"its loss diverged ({loss:.3g}). Lower train.lr.")
+    return loss, moments
 
 
 @contextmanager
@@ -70,7 +82,7 @@ def _training_only(model: SplitModel, weights: list[nn.Parameter]) -> Iterator[N
 def _train(
     phase: Phase,
     weights: list[nn.Parameter],
-    samples: Samples,
+    steps: Iterator[tuple[Tensor, Tensor]],
     settings: TrainSettings,
     lr: float,
     moments: Tensors,
@@ -85,53 +97,30 @@ def _train(
     ]
     optimizer = settings.build_optimizer(weights, private, lr)
     _restore(optimizer, moments)
-    if min(len(samples), settings.batch_size) == 1:
-        for layer in model.modules():
-            if isinstance(layer, _BatchNorm):
-                layer.eval()
-
-    rate = lr if _is_plain_descent(phase, settings) else 0.0
-    extract = training_forward(model.extractor, settings, model.device, rate)
+    extract = training_forward(model.extractor, settings, model.device)
     # Summed in place: small tensors kept among large batches would fragment the heap.
-    total, steps = torch.zeros((), device=model.device), 0
-    for _ in range(phase.epochs or settings.epochs):
-        for inputs, labels in _epoch(samples, settings, model.device):
-            features = shifted = extract(inputs)
-            for plugin in phase.plugins:
-                if (offset := plugin.offset()) is not None:
-                    shifted = shifted + offset
-            loss = functional.cross_entropy(model.head(shifted), labels)
-            total += loss.detach()
-            steps += 1
-            for plugin in phase.plugins:
-                if (penalty := plugin.penalty(Step(model, inputs, labels, features))) is not None:
-                    loss = loss + penalty
-            if loss.requires_grad:  # all that this phase trains may be frozen
-                loss.backward()
-            if settings.clip:
-                nn.utils.clip_grad_norm_([*weights, *private], settings.clip, foreach=True)
-            for plugin in phase.plugins:
-                plugin.adjust_gradients(model)
-            optimizer.step()
-            for parameter in (*weights, *private):  # zero_grad() would call the profiler
-                parameter.grad = None
-
-    mean_loss = float(total) / steps
-    checksum = sum(weight.detach().sum() for weight in weights)  # any NaN or infinity reaches it
-    if not (mean_loss < DIVERGED_LOSS and math.isfinite(checksum)):
-        raise RunError(f"its loss diverged ({mean_loss:.3g}). Lower train.lr.")
-    return mean_loss, _moments(optimizer) if settings.keep_optimizer else {}
-
-
-def _is_plain_descent(phase: Phase, settings: TrainSettings) -> bool:
-    """Whether each weight is used once in a step, and moves by its own gradient alone."""
-    uses = [own for _, own in phase.model.named_parameters(remove_duplicate=False)]
-    return (
-        settings.optimizer == "sgd"
-        and not (settings.momentum or settings.weight_decay or settings.clip)
-        and all(type(plugin) is Dbe for plugin in phase.plugins)
-        and len(uses) == len(set(uses))
-    )
+    total, taken = torch.zeros((), device=model.device), 0
+    for inputs, labels in steps:
+        features = shifted = extract(inputs)
+        for plugin in phase.plugins:
+            if (offset := plugin.offset()) is not None:
+                shifted = shifted + offset
+        loss = functional.cross_entropy(model.head(shifted), labels)
+        total += loss.detach()
+        taken += 1
+        for plugin in phase.plugins:
+            if (penalty := plugin.penalty(Step(model, inputs, labels, features))) is not None:
+                loss = loss + penalty
+        if loss.requires_grad:  # all that this phase trains may be frozen
+            loss.backward()
+        if settings.clip:
+            nn.utils.clip_grad_norm_([*weights, *private], settings.clip, foreach=True)
+        for plugin in phase.plugins:
+            plugin.adjust_gradients(model)
+        optimizer.step()
+        for parameter in (*weights, *private):  # zero_grad() would call the profiler
+            parameter.grad = None
+    return float(total) / taken, _moments(optimizer) if settings.keep_optimizer else {}
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from bise_pruning.samples import Samples
 from bise_pruning.surgery import cut, remaining
 from bise_pruning.weights import GroupWeights, count_groups
+from clients.local.kernels.choose import scoring_forward
 from clients.local.learner import Learner
 from clients.node import answers
 from clients.node.client import Client
@@ -159,10 +160,15 @@ def _test_logits(
 ) -> Tensors:
     """The own model's under "personal", and the shared one's, if there is one, under "test"."""
     test = client.data.test
-    features = personal.features(test)
+
+    def features_of(model: SplitModel) -> Tensor:
+        extract = scoring_forward(model.extractor, client.config.train, model.device)
+        return model.features(test, extract)
+
+    features = features_of(personal)
     logits = {"personal": _logits(personal, features + offset, test)}
     if client.config.algorithm.kind.has_global_model:
-        features = features if personal is shared else shared.features(test)
+        features = features if personal is shared else features_of(shared)
         logits["test"] = _logits(shared, features, test)
     return logits
 

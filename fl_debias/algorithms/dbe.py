@@ -2,7 +2,9 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -55,9 +57,22 @@ class Dbe(Plugin):
         self.running_mean = mean.detach()
         if self.consensus is None:
             return None
-        scale = 0.5 / len(mean) if self.settings.distance == "mse" else 1.0
         difference = mean - self.consensus
-        return self.settings.kappa * scale * difference.dot(difference)
+        return self._weight() * difference.dot(difference)
+
+    def penalty_gradient(self, features: NDArray[np.float32]) -> NDArray[np.float32] | None:
+        """In place of `penalty`, for a loop without autograd: its gradient in any one sample."""
+        if not self.settings.mean_regularization:
+            return None
+        mean, momentum = self.running_mean.numpy(), self.settings.momentum
+        mean[:] = (1 - momentum) * mean + momentum / len(features) * features.sum(0)
+        if self.consensus is None:
+            return None
+        return 2 * self._weight() * momentum / len(features) * (mean - self.consensus.numpy())
+
+    def _weight(self) -> float:
+        scale = 0.5 / len(self.running_mean) if self.settings.distance == "mse" else 1.0
+        return self.settings.kappa * scale
 
     def finish(self, model: SplitModel, samples: Samples) -> Tensors:
         due = self.warming_up or self.settings.consensus == "every-round"

@@ -1,5 +1,6 @@
 """The shape that every algorithm works on: features, then one linear layer."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,11 +44,14 @@ class SplitModel(Copyable):
         return self.to(device)
 
     @torch.no_grad()
-    def features(self, samples: Samples) -> Tensor:
+    def features(self, samples: Samples, extract: Callable[[Any], Tensor] | None = None) -> Tensor:
+        """`extract` is a faster way to run the extractor."""
         self.eval()
         # Filled in place: small tensors kept among large batches would fragment the heap.
         features, done = torch.empty(len(samples), self.head.in_features, device=self.device), 0
-        for batch in map(self.extractor, samples.batches(self.device)):
+        for batch in map(
+            self.extractor if extract is None else extract, samples.batches(self.device)
+        ):
             features[done : done + len(batch)] = batch
             done += len(batch)
         return features

@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bise_pruning.samples import Samples
-from clients.local.kernels import linear, pooled
+from clients.local.kernels import descent, linear, pooled
 from clients.local.kernels.changes import model_sums
-from clients.local.kernels.choose import training_forward
+from clients.local.kernels.choose import plain_descent, scoring_forward, training_forward
 from clients.local.trainer import train_phase
-from fl_debias.algorithms.base import Phase
+from fl_debias.algorithms.base import Phase, Plugin
 from fl_debias.algorithms.dbe import Dbe, DbeSettings
 from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.base.errors import RunError
@@ -94,7 +94,7 @@ def change_of_weights(model, samples, **settings):
 @pytest.mark.parametrize(
     ("settings", "tolerance", "used"),
     [
-        ({}, 1e-3, "_gradients"),
+        ({}, 1e-3, "pooled_backward"),
         ({"precision": "bfloat16"}, 0.2, "autocast"),
         pytest.param({"kernels": "compiled"}, 1e-3, "compile", marks=pytest.mark.slow),
         pytest.param({"kernels": "cuda-graphs"}, 1e-3, "reduce-overhead", marks=pytest.mark.slow),
@@ -110,7 +110,7 @@ def test_each_kernel_runs_and_agrees_with_plain_pytorch(settings, tolerance, use
 
         monkeypatch.setattr(home, name, call)
 
-    spy(pooled, "_gradients"), spy(torch, "compile"), spy(torch, "autocast")
+    spy(pooled, "pooled_backward"), spy(torch, "compile"), spy(torch, "autocast")
     plain = change_of_weights(model, samples, kernels="torch")
     assert calls == set()
     error = (change_of_weights(model, samples, **settings) - plain).norm() / plain.norm()
@@ -176,8 +176,8 @@ def test_no_step_reads_a_value_back_or_waits_for_a_copy(monkeypatch, augment):
 
 @given(st.integers(1, 18), st.integers(1, 15), st.integers(1, 21))
 def test_the_linear_kernel_equals_pytorchs(batch, vectors, outs):
-    layer = nn.Linear(16 * vectors, outs)
-    inputs = torch.randn(batch, 16 * vectors, requires_grad=True)
+    layer = nn.Linear(32 * vectors, outs)
+    inputs = torch.randn(batch, 32 * vectors, requires_grad=True)
     ours, theirs = linear.rectified_linear(layer, inputs), layer(inputs).relu()
     assert ("Rectified" in type(ours.grad_fn).__name__) == (batch <= linear.LARGEST_BATCH)
     torch.testing.assert_close(ours, theirs)
@@ -188,16 +188,90 @@ def test_the_linear_kernel_equals_pytorchs(batch, vectors, outs):
         torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_step_inside_the_kernel_is_the_optimisers(is_frozen, monkeypatch):
-    model, samples, rates = cnn([1, 16, 16], 3), images(), []
-    (layer,) = (own for own in model.extractor if isinstance(own, nn.Linear))
-    layer.weight.requires_grad_(not is_frozen)
-    kernel = linear._gradients
-    monkeypatch.setattr(linear, "_gradients", lambda *a: rates.append(a[-1]) or kernel(*a))
-    inside = change_of_weights(model, samples, momentum=0, clip=None)
-    assert all(rates) != is_frozen
-    rates.clear()
-    outside = change_of_weights(model, samples, momentum=0, clip=1e9)
-    assert not any(rates)
-    torch.testing.assert_close(inside, outside, rtol=1e-4, atol=1e-7)
+@given(st.integers(1, 4), st.sampled_from([32, 64]), st.integers(1, 6), st.integers(1, 7))
+def test_the_gradient_on_grey_images_equals_pytorchs(batch, outs, rows, columns):
+    layers, inputs = block(1, outs, (rows, columns)), torch.randn(batch, 1, 12, 11)
+    ours, theirs = training_forward(layers, TrainSettings(), CPU)(inputs), layers(inputs)
+    operands, upstream = list(layers.parameters()), torch.randn_like(ours)
+    gradients = (torch.autograd.grad(outputs, operands, upstream) for outputs in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_scoring_through_the_kernels_gives_the_models_features():
+    model, samples = cnn([1, 16, 16], 3).placed(CPU), images()
+    extract = scoring_forward(model.extractor, TrainSettings(), CPU)
+    assert is_sparse(
+        scoring_forward(model.extractor[:3], TrainSettings(), CPU)(samples.example(CPU))
+    )
+    torch.testing.assert_close(model.features(samples, extract), model.features(samples))
+
+
+PLAIN = {"momentum": 0, "clip": None, "batch_size": 10}
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch_size", "settings", "has_consensus"),
+    [
+        ([1, 16, 16], 10, None, False),
+        ([1, 16, 16], 16, {"momentum": 0.3}, False),
+        ([1, 21, 17], 3, {"kappa": 50}, True),
+        ([3, 16, 23], 7, {"momentum": 0.3, "distance": "squared-norm", "prbm": False}, True),
+        ([3, 16, 16], 11, {"mean_regularization": False}, False),
+    ],
+)
+def test_steps_without_autograd_are_pytorchs(
+    shape, batch_size, settings, has_consensus, monkeypatch
+):
+    model, inputs, ran = cnn(shape, 7), torch.randn(40, *shape), []
+    samples = Samples(inputs.__getitem__, torch.arange(40) % 7, torch.empty(40, 0))
+    broadcast = {"mean": torch.rand(512)} if has_consensus else {}
+    loop = descent.Descent.train
+    monkeypatch.setattr(descent.Descent, "train", lambda *a: ran.append(1) or loop(*a))
+
+    def outcome(kernels):
+        own = copy.deepcopy(model).placed(CPU)
+        plugins = [] if settings is None else [Dbe(512, DbeSettings(**settings))]
+        for plugin in plugins:
+            plugin.begin(own, broadcast, 0)
+        recipe = TrainSettings(
+            **PLAIN | {"batch_size": batch_size}, kernels=kernels, private_rate=3
+        )
+        torch.manual_seed(1)
+        loss, _ = train_phase(Phase("", own, own.parameters(), plugins), samples, recipe, 0.01, {})
+        pairs = zip(own.parameters(), model.parameters(), strict=True)
+        private = [(*plugin.parameters(), plugin.running_mean) for plugin in plugins]
+        return torch.tensor(loss), [after - before for after, before in pairs], private
+
+    torch.testing.assert_close(outcome("auto"), outcome("torch"), rtol=1e-3, atol=1e-6)
+    assert len(ran) == 1
+
+
+def test_only_plain_descent_of_the_whole_chain_goes_without_autograd():
+    def goes(spoil=lambda model: None, plugins=(), **settings):
+        spoil(model := cnn([1, 16, 16], 3).placed(CPU))
+        phase = Phase("", model, model.parameters(), list(plugins))
+        return plain_descent(phase, TrainSettings(**PLAIN | settings), 0.1) is not None
+
+    assert goes()
+    others = {
+        "momentum": 0.5,
+        "clip": 1,
+        "weight_decay": 0.1,
+        "optimizer": "adam",
+        "batch_size": 17,
+    }
+    assert not any(goes(**{name: value}) for name, value in others.items())
+    assert not goes(plugins=[Plugin()])
+    assert not goes(plugins=[Dbe(512, DbeSettings()), Plugin()])
+    assert not goes(lambda model: model.head.requires_grad_(False))
+    assert not goes(lambda model: model.head.register_forward_hook(print))
+    assert not goes(lambda model: model.extractor.insert(6, nn.Dropout()))
+    assert not goes(lambda model: model.to(memory_format=torch.contiguous_format))
+
+
+def test_a_descent_that_diverges_says_so():
+    model = cnn([1, 16, 16], 3).placed(CPU)
+    with pytest.raises(RunError, match="diverged"):
+        train_phase(
+            Phase("", model, model.parameters()), images(), TrainSettings(**PLAIN), 1e12, {}
+        )

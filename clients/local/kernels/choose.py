@@ -1,31 +1,89 @@
-"""The function that the local loop calls in place of an extractor."""
+"""Which of the kernels a model and its settings allow."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from fl_debias.algorithms.base import Phase
+from fl_debias.algorithms.dbe import Dbe
 from fl_debias.algorithms.recipe import TrainSettings
+from fl_debias.models.split import SplitModel
+
+if TYPE_CHECKING:
+    from clients.local.kernels.descent import Descent
 
 Forward = Callable[[Tensor], Tensor]
 
 
 def training_forward(
-    extractor: nn.Module, settings: TrainSettings, device: torch.device, rate: float = 0.0
+    extractor: nn.Module, settings: TrainSettings, device: torch.device
 ) -> Forward:
-    """It shares the extractor's parameters, and returns float32 features.
-
-    `rate` is that of plain SGD. Give it only if nothing else uses the weights or their gradients.
-    """
+    """It shares the extractor's parameters, and returns float32 features."""
     forward: Forward = extractor
     if settings.kernels == "compiled":
         forward = torch.compile(extractor)
     elif settings.kernels == "cuda-graphs":
         forward = partial(_replay, torch.compile(extractor, mode="reduce-overhead"))
-    elif settings.kernels == "auto" and device.type == "cpu" and settings.precision == "float32":
-        forward = _with_our_kernels(extractor, rate)
+    elif _allows_ours(settings, device):
+        forward = _with_our_kernels(extractor)
     return forward if settings.precision == "float32" else partial(_in_bfloat16, forward, device)
+
+
+def scoring_forward(extractor: nn.Module, settings: TrainSettings, device: torch.device) -> Forward:
+    return _with_our_kernels(extractor) if _allows_ours(settings, device) else extractor
+
+
+def plain_descent(phase: Phase, settings: TrainSettings, lr: float) -> "Descent | None":
+    """The loop without autograd, if it can take this phase."""
+    model, plugins = phase.model, phase.plugins
+    dbe = plugins[0] if plugins and type(plugins[0]) is Dbe else None
+    is_plain = (
+        _allows_ours(settings, model.device)
+        and settings.optimizer == "sgd"
+        and not (settings.momentum or settings.weight_decay or settings.clip)
+        and len(plugins) == (dbe is not None)
+    )
+    if not is_plain or not (layers := _chain(model)):
+        return None
+    from clients.local.kernels.descent import Descent  # loads Numba
+    from clients.local.kernels.linear import LARGEST_BATCH
+
+    if settings.batch_size > LARGEST_BATCH:
+        return None
+    return Descent(layers, dbe, lr, lr * settings.private_rate)
+
+
+def _chain(model: SplitModel) -> list[nn.Module]:
+    """The layers that have weights, if the model is built like `cnn` and all of them train."""
+    if type(model.extractor) is not nn.Sequential or any(map(_is_hooked, model.modules())):
+        return []
+    layers = list(model.extractor)
+    *blocks, end = [layers[at : at + 3] for at in range(0, len(layers), 3)] or [[]]
+    match end:
+        case [nn.Flatten(start_dim=1, end_dim=-1), nn.Linear() as hidden, nn.ReLU()]:
+            chain = [*(block[0] for block in blocks), hidden, model.head]
+        case _:
+            return []
+    weights = [weight for layer in chain for weight in layer.parameters()]
+    fits = (
+        bool(blocks)
+        and all(map(_is_pooled_convolution, blocks))
+        and all(map(_is_whole_linear, chain[-2:]))
+        and len(set(weights)) == len(weights) == 2 * len(chain)
+        and all(weight.requires_grad and _is_laid_out(weight) for weight in weights)
+    )
+    return chain if fits else []
+
+
+def _is_laid_out(weight: Tensor) -> bool:
+    return (weight.permute(0, 2, 3, 1) if weight.dim() == 4 else weight).is_contiguous()
+
+
+def _allows_ours(settings: TrainSettings, device: torch.device) -> bool:
+    return settings.kernels == "auto" and device.type == "cpu" and settings.precision == "float32"
 
 
 def _replay(graphed: Forward, inputs: Tensor) -> Tensor:
@@ -38,7 +96,7 @@ def _in_bfloat16(forward: Forward, device: torch.device, inputs: Tensor) -> Tens
         return forward(inputs).float()
 
 
-def _with_our_kernels(extractor: nn.Module, rate: float) -> Forward:
+def _with_our_kernels(extractor: nn.Module) -> Forward:
     if type(extractor) is not nn.Sequential or any(map(_is_hooked, extractor.modules())):
         return extractor
     layers, steps, has_numba = list(extractor), list[Forward](), False
@@ -51,7 +109,7 @@ def _with_our_kernels(extractor: nn.Module, rate: float) -> Forward:
         elif has_numba and isinstance(first, nn.Linear) and _is_rectified_linear(layers[:2]):
             from clients.local.kernels.linear import rectified_linear  # alone, it would not pay
 
-            steps.append(partial(rectified_linear, first, rate=rate))
+            steps.append(partial(rectified_linear, first))
             del layers[:2]
         else:
             steps.append(layers.pop(0))
@@ -76,10 +134,12 @@ def _is_pooled_convolution(layers: Sequence[nn.Module]) -> bool:
 
 
 def _is_rectified_linear(layers: Sequence[nn.Module]) -> bool:
-    match layers:
-        case [nn.Linear(bias=Tensor()) as linear, nn.ReLU()]:
-            return type(linear) is nn.Linear and linear.in_features % 16 == 0  # whole vectors
-    return False
+    return len(layers) == 2 and _is_whole_linear(layers[0]) and isinstance(layers[1], nn.ReLU)
+
+
+def _is_whole_linear(layer: nn.Module) -> bool:
+    """The kernels take two vectors of inputs at a time."""
+    return type(layer) is nn.Linear and layer.bias is not None and layer.in_features % 32 == 0
 
 
 def _is_hooked(layer: nn.Module) -> bool:

@@ -1,7 +1,7 @@
-"""A linear layer and its ReLU on a CPU, for a batch so small that a BLAS call is mostly set-up.
+"""A linear layer on a CPU, for a batch so small that a BLAS call is mostly set-up.
 
-The weights are read once each way, and the backward pass skips the outputs that ReLU blocked.
-Under plain SGD it can also take the weights' step, so that their gradient is never stored.
+The weights are read once each way, and the backward pass skips the outputs that ReLU blocked for
+the whole batch. It can also take the weights' step, so that their gradient is never stored.
 """
 
 from typing import Any
@@ -11,89 +11,79 @@ import torch
 from numba import njit
 from torch import Tensor, nn
 
-from clients.local.kernels.rows import Array, add_rows, aligned_zeros
+from clients.local.kernels.rows import Array, aligned_copy, aligned_zeros
+from clients.local.kernels.tiles import DOTS_ACROSS, DOTS_DOWN, ROWS, add_product, dots, row_starts
 
 LARGEST_BATCH = 16
-_BLOCK = 8  # rows of weights that stay in the fastest cache together
 
 
-def rectified_linear(layer: nn.Linear, inputs: Tensor, rate: float = 0.0) -> Tensor:
-    """With a `rate`, the backward pass may move the weights in place of giving their gradient."""
+def rectified_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     fits = inputs.dim() == 2 and inputs.shape[1] == layer.in_features
     if not fits or len(inputs) > LARGEST_BATCH or inputs.dtype != torch.float32:
         return layer(inputs).relu_()
-    return _RectifiedLinear.apply(inputs, layer.weight, layer.bias, rate)
+    return _RectifiedLinear.apply(inputs, layer.weight, layer.bias)
 
 
 class _RectifiedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, rate: float) -> Tensor:
-        ctx.rate = rate if weight.requires_grad and weight.is_contiguous() else 0.0
-        outputs = torch.from_numpy(_outputs(*map(_array, (inputs, weight, bias))))
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        outputs = torch.from_numpy(linear_outputs(*map(_array, (inputs, weight, bias)))).relu_()
         ctx.save_for_backward(inputs, weight, outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, outputs = ctx.saved_tensors
+        gradient = gradient * (outputs > 0)
         if torch.is_grad_enabled():  # a penalty on gradients needs their graph
-            gradient = gradient * (outputs > 0)
-            return gradient @ weight, gradient.T @ inputs, gradient.sum(0), None
-        x, w, y, g = map(_array, (inputs, weight, outputs, gradient))
-        dx, dw, db = map(torch.from_numpy, _gradients(x, w, y, g, ctx.rate))
-        return dx, None if ctx.rate else dw, db, None
+            return gradient @ weight, gradient.T @ inputs, gradient.sum(0)
+        dw = torch.zeros(weight.shape)
+        x, w, g = map(_array, (inputs, weight, gradient))
+        dx = linear_backward(x, w, g, dw.numpy(), 1.0)
+        return torch.from_numpy(dx), dw, gradient.sum(0)
 
 
 def _array(tensor: Tensor) -> Array:
     return np.ascontiguousarray(tensor.detach().numpy())
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
-def _outputs(x: Array, w: Array, bias: Array) -> Array:
-    """Four outputs of two samples at a time. At the edges, the last one is done again."""
-    y, last = np.empty((len(x), len(w)), np.float32), len(w) - 1
-    for o in range(0, len(w), 4):
-        p, q, r = min(o + 1, last), min(o + 2, last), min(o + 3, last)
-        wo, wp, wq, wr = w[o], w[p], w[q], w[r]
-        for a in range(0, len(x), 2):
-            b = min(a + 1, len(x) - 1)
-            xa, xb = x[a], x[b]
-            ao = ap = aq = ar = bo = bp = bq = br = np.float32(0)
-            for k in range(len(xa)):
-                u, v = xa[k], xb[k]
-                ao, ap, aq, ar = ao + u * wo[k], ap + u * wp[k], aq + u * wq[k], ar + u * wr[k]
-                bo, bp, bq, br = bo + v * wo[k], bp + v * wp[k], bq + v * wq[k], br + v * wr[k]
-            y[a, o], y[a, p], y[a, q], y[a, r] = ao, ap, aq, ar
-            y[b, o], y[b, p], y[b, q], y[b, r] = bo, bp, bq, br
-    return np.maximum(y + bias, np.float32(0))
-
-
-@njit(cache=True, fastmath={"contract"})
-def _gradients(x: Array, w: Array, y: Array, g: Array, rate: float) -> tuple[Array, Array, Array]:
+@njit(cache=True)
+def linear_outputs(x: Array, w: Array, bias: Array) -> Array:
     (batch, width), outs = x.shape, len(w)
-    xs, ws, step = aligned_zeros(x.size), w.ravel(), np.float32(-rate)
-    xs[:] = x.ravel()
-    dx, dw = aligned_zeros(x.size), aligned_zeros(width if rate else w.size)
-    db = np.zeros(outs, np.float32)
-    starts, scales = np.empty(batch + _BLOCK, np.int64), np.empty(batch + _BLOCK, np.float32)
-    for first in range(0, outs, _BLOCK):
-        last = min(first + _BLOCK, outs)
+    xs, y = aligned_copy(x), np.empty((batch, outs), np.float32)
+    samples, rows = row_starts(batch, DOTS_DOWN, width), row_starts(outs, DOTS_ACROSS, width)
+    tile = np.empty((DOTS_DOWN, DOTS_ACROSS), np.float32)
+    for out in range(0, outs, DOTS_ACROSS):
+        for sample in range(0, batch, DOTS_DOWN):
+            # numba supplies an intrinsic's first argument.
+            dots(tile, xs, samples[sample:], w, rows[out:], width)  # type: ignore[call-arg]
+            for i in range(min(DOTS_DOWN, batch - sample)):
+                for j in range(min(DOTS_ACROSS, outs - out)):
+                    y[sample + i, out + j] = tile[i, j] + bias[out + j]
+    return y
+
+
+@njit(cache=True)
+def linear_backward(x: Array, w: Array, g: Array, target: Array, scale: float) -> Array:
+    """The inputs' gradient. The weights', times `scale`, is added to `target`, which may be `w`."""
+    (batch, width), outs = x.shape, len(w)
+    samples, by_sample = row_starts(batch, ROWS, width), row_starts(batch + ROWS, ROWS, 1)
+    stride = len(samples)
+    # Rows that only fill a tile have no share, and so add nothing.
+    shares, steps = aligned_zeros((outs + ROWS) * stride), aligned_zeros((outs + ROWS) * stride)
+    rows, by_row, live = row_starts(outs, ROWS, width), row_starts(outs + ROWS, ROWS, stride), 0
+    for out in range(outs):
+        rows[live], is_live = out * width, False
         for sample in range(batch):
-            live = 0
-            for out in range(first, last):
-                starts[live], scales[live] = out * width, g[sample, out]
-                live += y[sample, out] > 0
-            add_rows(dx, sample * width, ws, 0, starts, scales, live, width)
-        for out in range(first, last):
-            live = 0
-            for sample in range(batch):
-                starts[live], scales[live] = sample * width, g[sample, out]
-                live += y[sample, out] > 0
-            db[out] = scales[:live].sum()
-            if live:
-                add_rows(dw, 0 if rate else out * width, xs, 0, starts, scales, live, width)
-            row = w[out]
-            for at in range(width if live and rate else 0):
-                row[at] += step * dw[at]
-                dw[at] = 0
-    return dx.reshape(x.shape), dw.reshape(-1, width), db
+            shares[live * stride + sample] = g[sample, out]
+            steps[live * stride + sample] = g[sample, out] * np.float32(scale)
+            is_live |= g[sample, out] != 0
+        live += is_live
+
+    xs, dx = aligned_copy(x), aligned_zeros(x.size)
+    for first in range(0, live, ROWS):
+        own, places, count = rows[first:], by_row[first:], min(ROWS, live - first)
+        for at in range(0, batch, ROWS):
+            add_product(dx, samples[at:], shares, by_sample[at:], places, w, own, count, width)  # type: ignore[call-arg]
+        add_product(target, own, steps, places, by_sample, xs, samples, batch, width)  # type: ignore[call-arg]
+    return dx.reshape(x.shape)

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # it changes no result
+LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 VECTOR, INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
 
 
@@ -42,6 +42,11 @@ def spread(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(INDEX, LANES)(None))
 
 
+def accumulate(builder: Any, total: Any, left: Any, right: Any) -> None:
+    term = builder.fmul(left, right, flags=["contract"])
+    builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
+
+
 def _adder(vectors: int) -> Any:
     """`add_rows` for a length of so many vectors, which lie `step` apart in the source."""
 
@@ -55,8 +60,7 @@ def _adder(vectors: int) -> Any:
             scale = spread(builder, scale)
             row = addresses(builder, source, builder.add(offset, start), vectors, step)
             for total, at in zip(sums, row, strict=True):
-                term = builder.fmul(scale, builder.load(at, align=4), flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
+                accumulate(builder, total, scale, builder.load(at, align=4))
         for total, at in zip(sums, targets, strict=True):
             builder.store(builder.load(total), at, align=4)
         return context.get_dummy_value()
@@ -109,9 +113,18 @@ def add_rows(
         done += LANES
 
 
-@njit(inline="always")
+@njit(cache=True)
 def aligned_zeros(size: int) -> Array:
     """They start a cache line: a vector that straddles two takes twice as long to load."""
     spare = np.zeros(size + 16, np.float32)
     first = -np.int64(spare.ctypes.data) % 64 // 4
     return spare[first : first + size]
+
+
+@njit(cache=True)
+def aligned_copy(values: Array) -> Array:
+    """Flat, and followed by zeros, so that a vector may start at any of the values."""
+    flat, copy = values.ravel(), aligned_zeros(values.size + LANES)
+    for at in range(len(flat)):
+        copy[at] = flat[at]
+    return copy

@@ -3,6 +3,8 @@
 For a small batch PyTorch spends as long rearranging and pooling as it does multiplying.
 """
 
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from clients.local.kernels.rows import (
     LANES,
     VECTOR,
     Array,
+    accumulate,
     addresses,
     aligned_zeros,
     spread,
@@ -26,42 +29,65 @@ _OUTS = 2 * LANES  # channels at a time
 _CELLS = LANES // 8  # pooled outputs at a time: with AVX-512 there are registers for two
 
 
-@njit(cache=True)
+@dataclass(frozen=True)
+class Windows:
+    """Where a convolution reads, in one sample with channels last."""
+
+    shape: tuple[int, int, int]  # of the pooled outputs
+    taps: Array  # in a window, each weight's input
+    corners: Array  # each place's window
+    places: Array  # the four places of each pooled output
+
+
+@lru_cache
+def windows_of(sample: tuple[int, ...], weights: tuple[int, ...]) -> Windows:
+    (height, width, channels), (outs, rows, columns, expected) = sample, weights
+    if channels != expected or height <= rows or width <= columns:  # the kernels check no bounds
+        raise RuntimeError(f"Inputs {sample} do not fit a convolution {weights}, channels last.")
+    offsets = np.arange(height * width * channels).reshape(sample)
+    corners = offsets[: height - rows + 1, : width - columns + 1, 0]
+    down, across = len(corners) // 2, corners.shape[1] // 2
+    pooled = np.arange(corners.size).reshape(corners.shape)[: 2 * down, : 2 * across]
+    places = pooled.reshape(down, 2, across, 2).swapaxes(1, 2)
+    taps = offsets[:rows, :columns]
+    return Windows((down, across, outs), taps.flatten(), corners.flatten(), places.flatten())
+
+
 def convolve_and_pool(x: Array, w: Array, bias: Array) -> tuple[Array, Array]:
     """With channels last: the outputs, and for each the place in its sample that won the pool."""
-    batch, height, width, channels = x.shape
-    outs, rows, columns, _ = w.shape
-    across, line, span = width - columns + 1, width * channels, columns * channels
-    shape = batch, (height - rows + 1) // 2, across // 2
-    cells, blocks = shape[0] * shape[1] * shape[2], -(-outs // _OUTS)
+    at = windows_of(x.shape[1:], w.shape)
+    both = _convolve_and_pool(x, w.reshape(len(w), -1), bias, at.taps, at.corners, at.places)
+    cells, shape = len(x) * len(at.places) // 4, (len(x), *at.shape)
+    y, won = (np.ascontiguousarray(own[:cells, : len(w)]).reshape(shape) for own in both)
+    return y, won
 
+
+@njit(cache=True)
+def _convolve_and_pool(
+    x: Array, kernels: Array, bias: Array, taps: Array, own_corners: Array, own_places: Array
+) -> tuple[Array, Array]:
+    outs, cells = len(kernels), len(x) * len(own_places) // 4
     padded = -(-cells // _CELLS) * _CELLS  # a surplus cell reads the first window
     corners, places = np.zeros(4 * padded, np.int64), np.zeros(4 * padded, np.int32)
-    for at, (sample, down, along, rise, step) in enumerate(np.ndindex(*shape, 2, 2)):
-        row, column = 2 * down + rise, 2 * along + step
-        corners[at] = (sample * height + row) * line + column * channels
-        places[at] = row * across + column
-    taps = np.empty(rows * span, np.int64)  # where in a window each weight's input is
-    for tap in range(len(taps)):
-        taps[tap] = tap // span * line + tap % span
+    for sample in range(len(x)):
+        for window, place in enumerate(own_places):
+            at = np.uint64(sample * len(own_places) + window)
+            corners[at], places[at] = sample * x[0].size + own_corners[np.uint64(place)], place
 
-    y = np.empty((padded, blocks * _OUTS), np.float32)
+    y = np.empty((padded, -(-outs // _OUTS) * _OUTS), np.float32)
     won = np.empty(y.shape, np.int32)
-    kernels = w.reshape(outs, len(taps))
     for first in range(0, outs, _OUTS):
         # The biases, then each tap's weights.
-        block = aligned_zeros((1 + len(taps)) * _OUTS).reshape(-1, _OUTS)
-        for out in range(min(_OUTS, outs - first)):
-            block[0, out] = bias[first + out]
-            for tap in range(len(taps)):
-                block[1 + tap, out] = kernels[first + out, tap]
+        block, own = aligned_zeros((1 + len(taps)) * _OUTS), np.uint64(min(_OUTS, outs - first))
+        for out in range(own):
+            block[out] = bias[first + out]
+        for tap in range(len(taps)):
+            for out in range(own):
+                block[np.uint64((1 + tap) * _OUTS + out)] = kernels[np.uint64(first + out), tap]
         for cell in range(0, padded, _CELLS):
             # numba supplies an intrinsic's first argument.
             _pool(y, won, cell, first, y.shape[1], x, corners, places, block, taps, len(taps))  # type: ignore[call-arg]
-    return (
-        np.ascontiguousarray(y[:cells, :outs]).reshape(*shape, outs),
-        np.ascontiguousarray(won[:cells, :outs]).reshape(*shape, outs),
-    )
+    return y, won
 
 
 def _generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -85,8 +111,7 @@ def _generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
         for window, totals in zip(windows, sums, strict=True):
             value = spread(builder, builder.load(builder.gep(window, [tap])))
             for total, factor in zip(totals, factors, strict=True):
-                term = builder.fmul(value, factor, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
+                accumulate(builder, total, value, factor)
 
     for own in range(_CELLS):
         start = builder.add(builder.mul(builder.add(cell, whole(own)), stride), first)
