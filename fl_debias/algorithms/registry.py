@@ -6,6 +6,7 @@ from fl_debias.algorithms.base import Algorithm, Plugin, ServerPlugin, Settings
 from fl_debias.algorithms.dbe import Consensus, Dbe, DbeSettings
 from fl_debias.algorithms.ditto import Ditto
 from fl_debias.algorithms.fedadam import FedAdam
+from fl_debias.algorithms.fedavgm import FedAvgM
 from fl_debias.algorithms.fedgen import FedGen
 from fl_debias.algorithms.fedper import FedPer
 from fl_debias.algorithms.fedprox import FedProx
@@ -21,6 +22,7 @@ from fl_debias.models.split import SplitModel
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedavg": Algorithm,
     "fedprox": FedProx,
+    "fedavgm": FedAvgM,
     "fedadam": FedAdam,
     "scaffold": Scaffold,
     "moon": Moon,
@@ -38,8 +40,8 @@ class AlgorithmSettings(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str = "fedavg"
-    """`fedavg`, `fedprox`, `fedadam`, `scaffold`, `moon`, `fedgen`, `fedper`, `fedrep`,
-    `ditto`, `local`, or your own `module:attribute`."""
+    """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `scaffold`, `moon`, `fedgen`, `fedper`,
+    `fedrep`, `ditto`, `local`, or your own `module:attribute`."""
 
     @field_validator("name")
     @classmethod

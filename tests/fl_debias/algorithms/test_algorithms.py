@@ -12,6 +12,7 @@ from clients.local.learner import Learner
 from fl_debias import Algorithm, Plugin, ServerPlugin, load_model
 from fl_debias.algorithms.base import Update
 from fl_debias.algorithms.fedadam import FedAdamSettings, ServerAdam
+from fl_debias.algorithms.fedavgm import ServerMomentum
 from fl_debias.algorithms.fedgen import NOISE, FedGenSettings, GeneratorTraining
 from fl_debias.algorithms.registry import ALGORITHMS
 from fl_debias.base import seeds, storage
@@ -203,6 +204,17 @@ def test_fedprox():
     assert_equal(local_round("algorithm.name=fedprox algorithm.mu=1.5 train.epochs=2")[0], expected)
 
 
+def test_fedavgm_adds_the_last_change_again_and_only_averages_buffers():
+    model = SplitModel(nn.BatchNorm1d(1, affine=False), nn.Linear(1, 1, bias=False))
+    server, state, weight = ServerMomentum(model, 0.5), {}, 1.0
+    for change, expected in ((0.4, 1.4), (-0.3, 1.3), (0.0, 1.25)):
+        before = tensors({HEAD: [[weight]], "extractor.running_var": [1.0]})
+        after = server.next_weights(state, before, {k: w + change for k, w in before.items()})
+        assert_equal(after, {HEAD: [[expected]], "extractor.running_var": [1 + change]})
+        weight = expected
+    assert ServerPlugins.broadcast(prefixed("plugins/momentum", state)) == {}
+
+
 def test_fedadam_steps_as_its_paper_says_and_only_averages_buffers():
     model = SplitModel(nn.BatchNorm1d(1, affine=False), nn.Linear(1, 1, bias=False))
     settings = FedAdamSettings(server_lr=0.1, beta1=0.5, beta2=0.75, tau=0.2)
@@ -254,7 +266,7 @@ def partly_frozen(shape, classes):
     return nn.Sequential(body, nn.Linear(16, classes))
 
 
-@pytest.mark.parametrize("name", ["fedavg", "fedadam", "scaffold", "fedrep", "ditto"])
+@pytest.mark.parametrize("name", ["fedavg", "fedavgm", "fedadam", "scaffold", "fedrep", "ditto"])
 def test_frozen_layers_and_constant_buffers_keep_their_values(tmp_path, name):
     settings = [word for word in TRAINING_ONLY if not word.startswith(("model.", "bise."))]
     own = f"model.name={__name__}:partly_frozen", f"algorithm.name={name}", "train.weight_decay=0.1"
