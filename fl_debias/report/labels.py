@@ -29,6 +29,8 @@ def labels(configs: Sequence[Config]) -> list[str]:
 
 def _settings(config: Config) -> dict[str, str]:
     flat = to_flat(config) | {"calibration.enabled": config.calibrates}
+    if not config.algorithm.kind.has_global_model:  # its name says that nothing is pruned
+        del flat["bise.enabled"]
     return {key: str(value) for key, value in flat.items() if key not in _IGNORED}
 
 

@@ -180,3 +180,5 @@ def test_runs_are_named_by_what_sets_them_apart():
     }
     configs = [resolve("demo", read_overrides(words.split())) for words in cases.values()]
     assert labels(configs) == list(cases)
+    unpruned = {"bise.enabled": False, "dbe.enabled": False}, {"algorithm.name": "local"}
+    assert labels([resolve("demo", given) for given in unpruned]) == ["fedavg", "local"]
