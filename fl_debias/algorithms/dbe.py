@@ -21,8 +21,8 @@ class DbeSettings(Settings):
     """Train a private vector that is added to the features."""
     mean_regularization: bool = True
     """Pull the client's running feature mean towards the consensus mean."""
-    kappa: float = Field(default=1.0, ge=0)
-    """Weight of that pull."""
+    kappa: float = Field(default=0.05, ge=0)
+    """Weight of that pull. It is small, since a stronger one has not helped in our runs."""
     momentum: float = Field(default=1.0, gt=0, le=1)
     """The paper's mu: the share of each batch in the running mean."""
     distance: Literal["mse", "squared-norm"] = "mse"
