@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from bise_pruning.errors import BiseError
 from clients.node.client import Client, Node
 from clients.node.memory import advice, is_out_of_memory
 from clients.node.site import SiteNode
+from clients.node.store import saving_together
 from clients.phases import (
     finetune,
     identifier,
@@ -37,11 +39,12 @@ from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, Vali
 from fl_debias.protocol.secure import Deal, OfferKey, Unmask
 from fl_debias.protocol.startup import CountGroups, Describe
 from fl_debias.protocol.statistics import Measure
-from fl_debias.protocol.sums import S, encode
+from fl_debias.protocol.sums import S, Sum, Total, encode
 from fl_debias.protocol.thresholds import CountTrainingScores
 from fl_debias.protocol.training import OwnUpdate, Train, WarmUp
 
 HANDLERS: dict[str, tuple[type[Any], Callable[[Client, Any], Any]]] = {}
+CLIENTS_IN_A_BATCH = 64
 log = logging.getLogger("flwr.fl_debias")
 
 
@@ -83,36 +86,72 @@ HANDLERS |= {kind.__name__: (kind, handler) for kind, handler in RELEASES.items(
 @syncing_once()
 def answer(node: Node, order: Order, names: Sequence[str], debug: bool = False) -> Reply:
     """One reply for all these clients. With `debug`, an unexpected exception is passed on."""
-    kind, handler = HANDLERS[order.kind]
-    asked, reply = unpack(kind, order.fields, order.tensors), Reply()
-    digest = request_digest(order, asked) if order.masking or isinstance(asked, Release) else ""
-    for name in names:
-        try:
-            client = node.client(order.briefing, name, has_begun=asked.category != "query")
-            torch.set_num_threads(client.config.threads)
-            gate.admit(client, asked)
-            if is_secure := client.config.privacy.secure:
-                secure.admit(client, order, asked)
-            if isinstance(asked, Release):
-                own: Any = gate.release(client, order, asked, handler, digest)
-            else:
-                own = handler(client, asked)
-            if isinstance(asked, Request):
-                words = encode(own, asked.layout(client.run.schema), order.among)
-                sent = secure.mask(client, order, asked, words, digest) if is_secure else words
-                if sent is not None:
-                    reply.tensors["sums"] = sent.add_(reply.tensors.get("sums", 0))
-            else:
-                fields, tensors = pack(own)
-                reply.tensors.update(prefixed(str(len(reply.answers)), tensors))
-                reply.answers[name] = fields
-        except Exception as error:
-            reply.failures[name] = _known_failure(error, order.kind) or _unexpected(
-                error, name, debug
-            )
+    answers = _Answers(node, order)
+    reply = answers.reply
+    for start in range(0, len(names), CLIENTS_IN_A_BATCH):
+        batch = names[start : start + CLIENTS_IN_A_BATCH]
+        with answers.states_together(batch):
+            for name in batch:
+                try:
+                    answers.add(name)
+                except Exception as error:
+                    known = _known_failure(error, order.kind)
+                    reply.failures[name] = known or _unexpected(error, name, debug)
     if isinstance(node, SiteNode):
         node.record(order, reply)
     return reply
+
+
+class _Answers:
+    """The reply to one order, as each client adds to it."""
+
+    def __init__(self, node: Node, order: Order) -> None:
+        self.node, self.order, self.reply = node, order, Reply()
+        kind, self.handler = HANDLERS[order.kind]
+        self.asked = unpack(kind, order.fields, order.tensors)
+        needs_digest = order.masking or isinstance(self.asked, Release)
+        self.digest = request_digest(order, self.asked) if needs_digest else ""
+        self.total: Total | None = None
+
+    def states_together(self, batch: Sequence[str]) -> AbstractContextManager[None]:
+        """A batch's private states are read before it trains, and written afterwards."""
+        if len(batch) == 1 or not isinstance(self.asked, Train):
+            return nullcontext()
+        for name in batch:
+            with suppress(Exception):  # it comes again in the client's turn
+                self._client(name).store.read_ahead(self.asked.versions.get(name))
+        return saving_together()
+
+    def add(self, name: str) -> None:
+        client, order, asked, reply = self._client(name), self.order, self.asked, self.reply
+        torch.set_num_threads(client.config.threads)
+        gate.admit(client, asked)
+        if client.config.privacy.secure:
+            secure.admit(client, order, asked)
+        if isinstance(asked, Release):
+            own: Any = gate.release(client, order, asked, self.handler, self.digest)
+        else:
+            own = self.handler(client, asked)
+        if isinstance(asked, Request):
+            self._add_sums(client, own)
+        else:
+            fields, tensors = pack(own)
+            reply.tensors.update(prefixed(str(len(reply.answers)), tensors))
+            reply.answers[name] = fields
+
+    def _add_sums(self, client: Client, own: Sum) -> None:
+        order, asked, tensors = self.order, self.asked, self.reply.tensors
+        if client.config.privacy.secure:
+            words = encode(own, asked.layout(client.run.schema), order.among)
+            if (sent := secure.mask(client, order, asked, words, self.digest)) is not None:
+                tensors["sums"] = sent.add_(tensors.get("sums", 0))
+        else:
+            self.total = self.total or Total(asked.layout(client.run.schema), order.among)
+            self.total.add(own)
+            tensors["sums"] = self.total.words
+
+    def _client(self, name: str) -> Client:
+        return self.node.client(self.order.briefing, name, has_begun=self.asked.category != "query")
 
 
 def _known_failure(error: Exception, kind: str) -> Failure | None:

@@ -69,10 +69,13 @@ class Learner:
         return loss, reports
 
     def shared_and_private(self) -> tuple[Tensors, Tensors]:
-        """What goes to the server, and what stays on this client's disk."""
-        weights = snapshot(self.model)
+        """What goes to the server, and what stays on this client's disk.
+
+        The shared weights are not copied, so they hold only until the next `Learner` is made.
+        """
+        weights = {k: v.cpu().contiguous() for k, v in self.model.state_dict().items()}
         shared = {name: value for name, value in weights.items() if self.algorithm.shares(name)}
-        private = prefixed("model", {k: v for k, v in weights.items() if k not in shared})
+        private = prefixed("model", {k: v.clone() for k, v in weights.items() if k not in shared})
         for name, plugin in self.plugins.items():
             private |= prefixed(f"plugins/{name}", snapshot(plugin))
         return shared, private | prefixed("optimizer", self.moments)

@@ -5,11 +5,13 @@ clients in a message, give the same bits.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Self, TypeVar, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_debias.base.errors import RunError
@@ -17,6 +19,7 @@ from fl_debias.base.tensors import Tensors
 
 # All the clients of a sum share this much of a word, so that it cannot wrap.
 CAPACITY = 1 << 62
+Words = NDArray[Any]  # NumPy's calls cost a fraction of PyTorch's, and most parts are tiny
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,15 @@ class Scale:
     bits: int
     is_wide: bool = False  # the whole part has a word of its own
 
-    def encode(self, values: Tensor) -> list[Tensor]:
+    def encode(self, values: Tensor) -> list[Words]:
         """The words, not yet cast: a cast would hide what is out of range."""
         if not self.bits and not values.is_floating_point():
-            return [values]
-        values = values.double()
-        if self.is_wide:
-            return [whole := values.round(), ((values - whole) * 2.0**self.bits).round_()]
-        return [(values * 2.0**self.bits).round_()]
+            return [values.numpy(force=True).ravel()]
+        flat = values.double().numpy(force=True).ravel()
+        with np.errstate(all="ignore"):
+            whole = [np.rint(flat)] if self.is_wide else []
+            steps = (flat - whole[0] if whole else flat) * 2.0**self.bits
+            return [*whole, np.rint(steps, out=steps)]
 
     def decode(self, *words: Tensor) -> Tensor:
         fraction = words[-1].double() / 2.0**self.bits if self.bits else words[-1]
@@ -90,8 +94,11 @@ class Deferred(ABC):
     """Stands for a tensor of `Changes`, and has a quicker way to its words."""
 
     @abstractmethod
-    def write(self, words: Tensor, bits: int, limit: int) -> bool:
-        """Whether it could. If not, `values` are encoded."""
+    def fits(self, like: Tensor, bits: int, limit: int) -> bool:
+        """If not, `values` are encoded."""
+
+    @abstractmethod
+    def add_to(self, words: Words, bits: int) -> None: ...
 
     @abstractmethod
     def values(self) -> Tensor: ...
@@ -115,28 +122,52 @@ def _lengths(layout: Sum) -> dict[str, int]:
     }
 
 
-def encode(sums: S, layout: S, among: int) -> Tensor:
-    """One client's part of a sum over `among` clients, as a vector of int64."""
-    parts, expected = sums.parts(), layout.parts()
-    if odd := parts.keys() ^ expected.keys():
-        raise RunError(f"its reply has a missing or unexpected entry, '{min(odd)}'.")
-    vector, done = torch.empty(length(layout), dtype=torch.long), 0
-    for name, (like, scale) in expected.items():
-        if isinstance(values := parts[name][0], Deferred):
-            if values.write(vector[done : done + like.numel()], scale.bits, CAPACITY // among):
-                done += like.numel()
-                continue
+class Total:
+    """Some clients' part of a sum over `among` clients, as a vector of int64."""
+
+    def __init__(self, layout: Sum, among: int) -> None:
+        self._expected, self._limit = layout.parts(), CAPACITY // among
+        self._words = np.zeros(length(layout), np.int64)
+        self.words = torch.from_numpy(self._words)
+
+    def add(self, sums: Sum) -> None:
+        """All is checked first, so a client that is refused leaves no trace."""
+        parts, end = sums.parts(), len(self._words)
+        if odd := parts.keys() ^ self._expected.keys():
+            raise RunError(f"its reply has a missing or unexpected entry, '{min(odd)}'.")
+        checked = [
+            (words, like.numel(), scale)
+            for name, (like, scale) in self._expected.items()
+            for words in self._checked(name, parts[name][0])
+        ]
+        while checked:  # a large model's words are freed as they go in
+            words, size, scale = checked.pop()
+            place, end = self._words[end - size : end], end - size
+            if isinstance(words, Deferred):
+                words.add_to(place, scale.bits)
+            else:
+                np.add(place, words, out=place, dtype=np.int64, casting="unsafe")
+
+    def _checked(self, name: str, values: Tensor | Deferred) -> Sequence[Words | Deferred]:
+        like, scale = self._expected[name]
+        if not isinstance(values, Tensor):
+            if values.fits(like, scale.bits, self._limit):
+                return [values]
             values = values.values()
-        values = values.detach().cpu()
         if values.shape != like.shape:
             raise RunError(f"'{name}' has shape {list(values.shape)}, not {list(like.shape)}.")
-        for word in scale.encode(values.flatten()):
-            if not fits(word, 1, among):
-                cause = "too large to add" if values.isfinite().all() else "NaN or infinite"
-                raise RunError(f"'{name}' holds values that are {cause}.")
-            vector[done : done + len(word)] = word
-            done += len(word)
-    return vector
+        words = scale.encode(values)
+        if not all(_within(own, self._limit) for own in words):
+            cause = "too large to add" if values.isfinite().all() else "NaN or infinite"
+            raise RunError(f"'{name}' holds values that are {cause}.")
+        return words
+
+
+def encode(sums: S, layout: S, among: int) -> Tensor:
+    """The words of one client alone."""
+    total = Total(layout, among)
+    total.add(sums)
+    return total.words
 
 
 def decode(vector: Tensor, layout: S) -> S:
@@ -152,5 +183,8 @@ def decode(vector: Tensor, layout: S) -> S:
 
 def fits(words: Tensor, clients: int, among: int) -> bool:
     """Whether `clients` of the `among` could have sent these. NaN never fits."""
-    limit = clients * (CAPACITY // among)
-    return not words.numel() or all(abs(extreme.item()) <= limit for extreme in words.aminmax())
+    return _within(words.numpy(), clients * (CAPACITY // among))
+
+
+def _within(words: Words, limit: int) -> bool:
+    return not words.size or (-limit <= words.min().item() and words.max().item() <= limit)

@@ -9,12 +9,16 @@ import pytest
 import torch
 
 from clients import handlers
-from clients.node.store import Store
+from clients.node.store import Store, saving_together
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError
 from tests.support.runs import run
 
 STATE = {"offset": torch.ones(3)}
+TWELVE = (
+    *("clients=12", "partition.kind=iid", "model.width=0.1"),
+    *("bise.enabled=false", "analysis=false", "calibration.enabled=false"),
+)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs syncfs and /proc")
 
 
@@ -38,8 +42,7 @@ def test_a_message_for_many_clients_syncs_once_before_it_is_answered(synced, mon
         return reply
 
     monkeypatch.setattr(handlers, "answer", watched)
-    small = "model.width=0.1", "bise.enabled=false", "analysis=false", "calibration.enabled=false"
-    folder = run(Path("run"), "clients=12", "partition.kind=iid", "rounds=1", *small)
+    folder = run(Path("run"), *TWELVE, "rounds=1")
     assert syncs["Train"] == syncs["Score"] == ["all"]
     assert syncs["Describe"] == []
     assert len(list(folder.clients.glob("*/state-000001.safetensors"))) == 12
@@ -72,3 +75,52 @@ def test_a_power_cut_before_the_sync_costs_only_the_unanswered_round(tmp_path):
     assert [store.load(version)["offset"].item() for version in (1, 2)] == [1, 2]
     store.save(3, STATE, 2)
     assert torch.equal(store.load(3)["offset"], STATE["offset"])
+
+
+def test_states_do_not_depend_on_the_size_of_a_batch(monkeypatch):
+    def states(size):
+        monkeypatch.setattr(handlers, "CLIENTS_IN_A_BATCH", size)
+        root = run(Path(f"run-{size}"), *TWELVE, "rounds=2").clients
+        files = root.glob("*/state-000002.safetensors")
+        return {path.parent.name: storage.read_tensors(path)[0] for path in files}
+
+    alone = states(1)
+    assert len(alone) == 12
+    torch.testing.assert_close(states(5), alone, rtol=0, atol=0)
+
+
+def test_only_a_small_state_waits_in_memory(tmp_path):
+    small, large = Store(tmp_path / "small"), Store(tmp_path / "large")
+    with saving_together():
+        small.save(1, STATE, None)
+        large.save(1, {"head": torch.ones(100_000)}, None)
+        assert [path.parent for path in tmp_path.glob("*/state-*")] == [large.folder]
+    for store in (small, large):
+        store.read_ahead(1)
+        (store.folder / "state-000001.safetensors").unlink()
+    assert torch.equal(small.load(1)["offset"], STATE["offset"])
+    with pytest.raises(RunError, match="state"):
+        large.load(1)
+
+
+def test_a_state_that_cannot_be_written_fails_its_whole_batch(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(RunError, match="file"), saving_together():
+        Store(tmp_path / "file" / "client").save(1, STATE, None)
+
+
+def test_a_damaged_state_fails_only_its_own_client_of_a_batch(monkeypatch):
+    answer, failures = handlers.answer, {}
+
+    def damaging(node, order, names, debug):
+        if order.kind == "Train" and order.fields["round"] == 2:
+            folder = node.client(order.briefing, names[3], has_begun=True).folder
+            (folder / "state-000001.safetensors").write_bytes(b"")
+        reply = answer(node, order, names, debug)
+        failures.update({names.index(name): own for name, own in reply.failures.items()})
+        return reply
+
+    monkeypatch.setattr(handlers, "answer", damaging)
+    with pytest.raises(RunError, match="private state"):
+        run(Path("run"), *TWELVE, "rounds=2")
+    assert list(failures) == [3]

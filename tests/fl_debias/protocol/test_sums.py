@@ -11,7 +11,17 @@ from fl_debias.base.errors import RunError
 from fl_debias.data.sources import MAX_CLIENTS
 from fl_debias.protocol.averaging import ModelSums
 from fl_debias.protocol.envelopes import Reply
-from fl_debias.protocol.sums import CAPACITY, Changes, Counts, Numbers, Sum, decode, encode, fits
+from fl_debias.protocol.sums import (
+    CAPACITY,
+    Changes,
+    Counts,
+    Numbers,
+    Sum,
+    Total,
+    decode,
+    encode,
+    fits,
+)
 from strategies.federation.tally import Tally
 
 
@@ -86,6 +96,16 @@ def test_a_value_out_of_range_is_refused_and_the_largest_sum_does_not_wrap(among
 def test_a_value_that_is_not_finite_is_refused(name, value):
     with pytest.raises(RunError, match="NaN or infinite"):
         encode(mixed(**{name: [value]}), mixed(), 1)
+
+
+@pytest.mark.parametrize("refused", [mixed([torch.nan], [1], [1]), mixed([1], [1], [CAPACITY])])
+def test_a_refused_client_leaves_no_trace_in_a_nodes_total(refused):
+    total = Total(mixed(), among=3)
+    total.add(mixed([0.5], [2.25], [2**55 + 1]))
+    with pytest.raises(RunError):
+        total.add(refused)
+    total.add(mixed([-2], [1e9], [2]))
+    assert torch.equal(total.words, encode(mixed([-1.5], [1e9 + 2.25], [2**55 + 3]), mixed(), 3))
 
 
 def test_the_server_refuses_words_that_could_wrap():
