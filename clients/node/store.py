@@ -64,7 +64,8 @@ class Store:
 
     def save(self, version: int, state: Tensors, based_on: int | None) -> None:
         """The server names this version only after the reply, so its sync can wait till then."""
-        writes, self._ahead = _waiting.get(), {}
+        self._ahead = {}  # a round that is run again replaces its version
+        writes = _waiting.get()
         if writes is not None and sum(own.nbytes for own in state.values()) <= _SMALL_BYTES:
             writes.append(partial(self._write, version, state, based_on))
         else:

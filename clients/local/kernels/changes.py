@@ -38,7 +38,7 @@ class _Change(Deferred):
     share: float
 
     def fits(self, like: Tensor, bits: int, limit: int) -> bool:
-        bound = np.float32(limit / 2.0**bits / max(self.share, 1) / 2)  # half, for rounding
+        bound = np.float32(limit / 2.0**bits / 2)  # a share is at most 1; half, for rounding
         return self.before.shape == like.shape and _are_close(*self._flat, bound)
 
     def add_to(self, words: Words, bits: int) -> None:

@@ -62,6 +62,18 @@ def test_every_preset_survives_being_stored(name, tmp_path):
     assert to_yaml(config(experiment="config.yaml")) == to_yaml(config(experiment=name))
 
 
+def test_outside_the_papers_presets_a_client_reports_its_exact_mean():
+    for name in layers.presets():
+        if (dbe := resolve(name, {}).dbe).enabled:
+            assert (dbe.client_mean == "running") == name.startswith("dbe-paper"), name
+
+
+def test_berts_rate_falls_in_a_line_from_epoch_to_epoch():
+    train = resolve("bise-paper-civilcomments", {}).train
+    rates = [train.rate(round_, 10) for round_ in (1, 2, 10)]
+    assert rates == pytest.approx([1e-5, 9e-6, 1e-6])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_as_people_save_it(tmp_path, encoding):
     text = "# café\r\npreset: demo\r\ntrain:\r\n  lr: 1e-3\r\ndbe.enabled: no\r\nmodel:\r\n"
