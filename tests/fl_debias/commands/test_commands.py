@@ -8,6 +8,7 @@ import sys
 import onnxruntime
 import pytest
 import torch
+from typer import rich_utils
 
 from fl_debias import cli, load_model
 from fl_debias.base.errors import UserError
@@ -34,6 +35,15 @@ def command(monkeypatch, capsys):
         return stop.value.code, "".join(capsys.readouterr())
 
     return call
+
+
+def test_help_describes_the_arguments_and_shows_no_markup(command, monkeypatch):
+    monkeypatch.setattr(rich_utils, "MAX_WIDTH", 200)
+    status, output = command("deploy", "--help")
+    assert status == 0
+    assert "Where sites reach the coordinator." in output
+    assert "[default: federation]" in output
+    assert "\\" not in output
 
 
 @pytest.mark.parametrize(
