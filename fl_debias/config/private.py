@@ -18,6 +18,7 @@ _DEFAULTS: Flat = {
     "bise.schedule": "sampled",
     "bise.select": "last",
     "bise.steps": 20,
+    "bise.augment": "none",
     "bise.baselines": [],
     "bise.finetune.optimizer": "adam",
     "bise.finetune.lr": 0.002,

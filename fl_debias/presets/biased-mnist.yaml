@@ -9,6 +9,7 @@ train: {lr: 0.05, batch_size: 32, clip: 2}
 dbe: {kappa: 0.05}
 bise:
   steps: 150
+  augment: affine
   reweighted_factor: 2
   finetune:
     steps: 600

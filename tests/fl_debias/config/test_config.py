@@ -68,6 +68,13 @@ def test_outside_the_papers_presets_a_client_reports_its_exact_mean():
             assert (dbe.client_mean == "running") == name.startswith("dbe-paper"), name
 
 
+def test_privacy_replaces_a_presets_recipe_and_keeps_what_the_user_set():
+    plain, private = (config(words, "biased-mnist").bise for words in ("", "privacy.epsilon=8"))
+    assert (plain.augment, plain.finetune.augment) == ("affine", "affine")
+    assert (private.augment, private.finetune.augment) == ("none", "none")
+    assert config("privacy.epsilon=8 bise.augment=flip", "biased-mnist").bise.augment == "flip"
+
+
 def test_berts_rate_falls_in_a_line_from_epoch_to_epoch():
     train = resolve("bise-paper-civilcomments", {}).train
     rates = [train.rate(round_, 10) for round_ in (1, 2, 10)]
