@@ -9,7 +9,7 @@ from bise_pruning.errors import BiseError
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.debiasing.stages import GLOBAL, Stage, later_stages
 from fl_debias.folders.run import RunFolder
-from fl_debias.report.features import analyse_features
+from fl_debias.report.features import feature_analysis
 from fl_debias.report.summary import record_last_round, write_summary
 from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
@@ -41,12 +41,12 @@ def run_experiment(
 
     _make(session, GLOBAL)
     record_last_round(folder, session.metrics)
-    if later := later_stages(config.bise if config.debiases else None, config.thresholds):
-        write_summary(folder, "running")
-        for stage in later:
-            _make(session, stage)
-    scoring.settle_choice(session)
-    _analyse(session)
+    with _analysing(session):
+        if later := later_stages(config.bise if config.debiases else None, config.thresholds):
+            write_summary(folder, "running")
+            for stage in later:
+                _make(session, stage)
+        scoring.settle_choice(session)
 
     from fl_debias.report.run import write_report  # matplotlib need not delay the first round
 
@@ -82,11 +82,17 @@ def _make(session: Session, stage: Stage) -> None:
         session.made[stage.name] = made
 
 
-def _analyse(session: Session) -> None:
+@contextlib.contextmanager
+def _analysing(session: Session) -> Iterator[None]:
+    """Analyse the global model's features beside the later stages."""
     config, folder, model = session.config, session.folder, session.made[GLOBAL.name].model
     extractor = model.extractor.state_dict(prefix="extractor.")
     is_possible = not config.is_deployed and all(map(config.algorithm.build().shares, extractor))
-    if config.analysis and is_possible and folder.result("analysis") is None:
+    if not (config.analysis and is_possible and folder.result("analysis") is None):
+        yield
+        return
+    with feature_analysis(config, session.federation.schema, model) as finish:
+        yield
         session.show_progress("analysis", 0, 1)
-        folder.write_result("analysis", analyse_features(config, session.federation.schema, model))
+        folder.write_result("analysis", finish())
         session.show_progress("analysis", 1, 1)

@@ -37,7 +37,7 @@ def assert_same_run(folder, finished):
 
 def test_two_workers_on_loopback_give_the_inline_weights(finished, tmp_path):
     folder = RunFolder(tmp_path / 'a "quoted" run\'s folder')
-    command = Command("run", "demo", *QUICK, "workers=2", "--out", folder.path)
+    command = Command("run", "demo", *QUICK, "workers=2", "analysis=true", "--out", folder.path)
     command.wait_for(folder.rounds_done)
     addresses = {
         address.ip
@@ -50,6 +50,7 @@ def test_two_workers_on_loopback_give_the_inline_weights(finished, tmp_path):
     assert "127.0.0.1" in addresses
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert_same_run(folder, finished)
+    assert folder.result("analysis") == finished.result("analysis") != {}
     assert "fine-tuned" in output
     assert command.survivors() == []
     assert list(command.home.iterdir()) == []
