@@ -145,8 +145,9 @@ def test_a_restarted_coordinator_resumes_and_then_prunes_on_the_same_sites(tmp_p
 
 @pytest.mark.slow
 def test_a_run_outlives_a_killed_site_and_a_cut_cable(tmp_path):
+    rounds = "rounds=150"  # they must outlast the minute for which Flower refuses a killed site
     with Deployment("demo", *TRAINING_ONLY) as deployment:
-        command, folder = deployment.run("run", "rounds=40", "timeout=20")
+        command, folder = deployment.run("run", rounds, "timeout=20")
         command.wait_for(lambda: folder.rounds_done() >= 2)
         deployment.services["1"].signal_all(signal.SIGKILL)
         deployment.serve("1")
@@ -176,7 +177,7 @@ def test_a_run_outlives_a_killed_site_and_a_cut_cable(tmp_path):
     twin = run(
         tmp_path / "twin",
         *TRAINING_ONLY,
-        "rounds=40",
+        rounds,
         "quorum=0.5",
         intercept=missing(absent),
     )
