@@ -50,7 +50,8 @@ def test_two_workers_on_loopback_give_the_inline_weights(finished, tmp_path):
     assert "127.0.0.1" in addresses
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert_same_run(folder, finished)
-    assert folder.result("analysis") == finished.result("analysis") != {}
+    assert folder.result("analysis")["points"]
+    assert folder.result("analysis") == finished.result("analysis")
     assert "fine-tuned" in output
     assert command.survivors() == []
     assert list(command.home.iterdir()) == []
