@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bise_pruning import FinetuneSettings, extract
-from bise_pruning.calling import logits_of
-from bise_pruning.cost import count_macs, count_parameters, measure_latency
-from bise_pruning.samples import Samples
+from bise_pruning.graph.calling import logits_of
+from bise_pruning.graph.cost import count_macs, count_parameters, measure_latency
+from bise_pruning.samples.indexed import Samples
 from fl_debias.base.tensors import snapshot
 from fl_debias.data.agreement import agree
 from fl_debias.data.settings import DataSettings

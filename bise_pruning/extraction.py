@@ -6,29 +6,29 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from bise_pruning.accuracy import measure_accuracy
-from bise_pruning.analysis import find_structure, untraceable
-from bise_pruning.budget import Budget
-from bise_pruning.calling import Inputs, device_of
-from bise_pruning.copies import clone, eval_copy
-from bise_pruning.cost import count_macs, count_parameters
-from bise_pruning.endings import Ending, find_ending
 from bise_pruning.errors import BiseError
-from bise_pruning.finetune import finetune as run_finetuning
-from bise_pruning.finetune import recipe_for
-from bise_pruning.gates import GatedModel
-from bise_pruning.identify import predicted_biases, train_identifier
-from bise_pruning.local import LocalSource
-from bise_pruning.masks import Masks
+from bise_pruning.finetune.loop import finetune as run_finetuning
+from bise_pruning.finetune.loop import recipe_for
+from bise_pruning.finetune.sampling import Sampling
+from bise_pruning.graph.analysis import find_structure, untraceable
+from bise_pruning.graph.calling import Inputs, device_of
+from bise_pruning.graph.copies import clone, eval_copy
+from bise_pruning.graph.cost import count_macs, count_parameters
+from bise_pruning.graph.endings import Ending, find_ending
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.surgery import cut, remove
 from bise_pruning.progress import Progress
 from bise_pruning.result import Extraction
-from bise_pruning.rows import Keys, Names, Rows, Value, number_biases, read_rows
-from bise_pruning.samples import Samples
-from bise_pruning.sampling import Sampling
-from bise_pruning.search import search_round
+from bise_pruning.samples.accuracy import measure_accuracy
+from bise_pruning.samples.identify import predicted_biases, train_identifier
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.rows import Keys, Names, Rows, Value, number_biases, read_rows
+from bise_pruning.samples.weights import GroupWeights, count_groups
+from bise_pruning.search.budget import Budget
+from bise_pruning.search.local import LocalSource
+from bise_pruning.search.masks import Masks
+from bise_pruning.search.schedule import search_round
 from bise_pruning.settings import FinetuneSettings, SearchSettings
-from bise_pruning.surgery import cut, remove
-from bise_pruning.weights import GroupWeights, count_groups
 
 SCORED_TRAINING_SAMPLES = 2000
 

@@ -6,8 +6,8 @@ from os import PathLike
 from torch import Tensor, nn
 
 from bise_pruning import storage
-from bise_pruning.accuracy import Accuracy
-from bise_pruning.structure import Plan
+from bise_pruning.graph.structure import Plan
+from bise_pruning.samples.accuracy import Accuracy
 
 
 @dataclass(frozen=True)

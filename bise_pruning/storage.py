@@ -8,12 +8,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 
-from bise_pruning.calling import device_of
-from bise_pruning.copies import clone, unsaved_buffers
 from bise_pruning.errors import BiseError
-from bise_pruning.structure import Plan
-from bise_pruning.surgery import cut
-from bise_pruning.widths import recount_layer
+from bise_pruning.graph.calling import device_of
+from bise_pruning.graph.copies import clone, unsaved_buffers
+from bise_pruning.graph.structure import Plan
+from bise_pruning.graph.surgery import cut
+from bise_pruning.graph.widths import recount_layer
 
 FORMAT = 1
 

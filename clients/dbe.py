@@ -7,7 +7,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from torch import Tensor, nn
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from clients.head import HeadHook
 from fl_debias.algorithms.base import Step
 from fl_debias.algorithms.calibration import CalibrationSettings, calibrate

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.calling import candidates, device_of, logits_of, map_inputs
+from bise_pruning.graph.calling import candidates, device_of, logits_of, map_inputs
 from fl_debias.base.errors import UserError
 
 _NO_HEAD = "The model must end in an nn.Linear that yields its logits, with no softmax."

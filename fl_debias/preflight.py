@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bise_pruning.analysis import find_structure
-from bise_pruning.budget import Budget
 from bise_pruning.errors import BiseError
-from bise_pruning.samples import Samples
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.graph.analysis import find_structure
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import GroupWeights, count_groups
+from bise_pruning.search.budget import Budget
 from fl_debias.algorithms.base import ServerPlugin
 from fl_debias.algorithms.registry import server_plugins
 from fl_debias.base import storage

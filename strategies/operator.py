@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Callable
 
-from bise_pruning.identify import predicted_biases
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.samples.identify import predicted_biases
+from bise_pruning.samples.weights import GroupWeights, count_groups
 from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device
 from fl_debias.base.tensors import Tensors

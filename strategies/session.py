@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from bise_pruning.structure import Plan, Structure
+from bise_pruning.graph.structure import Plan, Structure
 from fl_debias.base import storage
 from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
 from fl_debias.folders.metrics_log import MetricsLog

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from clients.local.kernels.choose import plain_descent, training_forward
 from fl_debias.algorithms.base import Phase, Step
 from fl_debias.algorithms.recipe import TrainSettings

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from bise_pruning.gates import GatedModel
+from bise_pruning.graph.gates import GatedModel
 from clients.node.identity import Identity
 from clients.node.store import Store
 from fl_debias.base import seeds

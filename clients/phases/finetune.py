@@ -1,9 +1,9 @@
 """A client's part in a round of fine-tuning, or of a baseline that retrains."""
 
-from bise_pruning.sampling import Sampling
-from bise_pruning.structure import Plan
-from bise_pruning.surgery import cut
-from bise_pruning.worst_group import count_hits
+from bise_pruning.finetune.sampling import Sampling
+from bise_pruning.finetune.worst_group import count_hits
+from bise_pruning.graph.structure import Plan
+from bise_pruning.graph.surgery import cut
 from clients.node.client import Client
 from clients.phases.identifier import Groups
 from fl_debias.base.tensors import Tensors, snapshot

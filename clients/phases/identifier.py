@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from bise_pruning.identify import predicted_biases
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.samples.identify import predicted_biases
+from bise_pruning.samples.weights import GroupWeights, count_groups
 from clients.local.learner import Learner
 from clients.node.client import Client
 from fl_debias.base import storage

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bise_pruning.samples import Samples
-from bise_pruning.surgery import cut, remaining
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.graph.surgery import cut, remaining
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import GroupWeights, count_groups
 from clients.local.kernels.choose import scoring_forward
 from clients.local.learner import Learner
 from clients.node import answers

@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 import torch
 
-from bise_pruning.gates import GatedModel
-from bise_pruning.local import LocalSource
-from bise_pruning.masks import Masks
-from bise_pruning.structure import Structure
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.structure import Structure
+from bise_pruning.search.local import LocalSource
+from bise_pruning.search.masks import Masks
 from clients.node.client import Client, Run
 from clients.phases.identifier import Groups
 from fl_debias.base import storage

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from bise_pruning.surgery import cut
+from bise_pruning.graph.surgery import cut
 from clients.node.client import Client
 from fl_debias.protocol.thresholds import CountTrainingScores, ScoreCounts
 from fl_debias.scores.binary import count_scores, log_odds

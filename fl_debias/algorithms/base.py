@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.base.settings import Settings
 from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel

@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from bise_pruning.samples import Samples, draw
+from bise_pruning.samples.indexed import Samples, draw
 from fl_debias.base.settings import Settings
 from fl_debias.models.split import SplitModel
 

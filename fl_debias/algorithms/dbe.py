@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.algorithms.base import Plugin, ServerPlugin, Settings, Step, Update
 from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel

@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.algorithms.base import Algorithm, Plugin, Settings, Step, frozen
 from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel

@@ -7,7 +7,7 @@ clients. Each step gains their difference.
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.algorithms.base import Algorithm, Plugin, ServerPlugin, Update
 from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bise_pruning.weights import MAX_GROUPS
+from bise_pruning.samples.weights import MAX_GROUPS
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema, natural_order

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.base.storage import Json
 from fl_debias.data.tables.cells import category_key
+from fl_debias.tasks.base import Task
+from fl_debias.tasks.table import TASKS
 
 Array = NDArray[Any]
 Fetch = Callable[[Tensor], Tensor]
@@ -81,10 +84,25 @@ class Schema:
     labels: list[str]
     biases: dict[str, list[str]]
     encoding: Json  # has "kind" and "shape", and whatever that kind needs
+    target: Json = field(default_factory=lambda: {"kind": "classes"})  # likewise
+    audits: dict[str, list[str]] = field(default_factory=dict)  # attributes that are only reported
+
+    @cached_property
+    def task(self) -> Task:
+        return TASKS[self.target["kind"]](self.labels, self.target)
 
     @property
     def group_shape(self) -> tuple[int, ...]:
-        return len(self.labels), *(len(values) for values in self.biases.values())
+        return len(self.task.code_names), *(len(values) for values in self.biases.values())
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Several labels, or a number."""
+
+    kind: str  # a key of TASKS
+    names: list[str]
+    values: Array  # [rows, names], in the user's unit; NaN where not known
 
 
 @dataclass(frozen=True)
@@ -96,6 +114,8 @@ class Dataset:
     clients: Column | None = None
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
     groups: Array | None = None  # rows that share a number here stay in one split
+    targets: Targets | None = None  # with these, `labels` only stratifies the rows
+    audits: dict[str, Column] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels.codes)
@@ -147,13 +167,19 @@ class Shard:
         def codes(column: Column, rows: Array, names: list[str]) -> Tensor:
             return column.respelled(names).recode(rows, names)
 
+        def labels(rows: Array) -> Tensor:
+            if (targets := self.dataset.targets) is None:
+                return codes(self.dataset.labels, rows, schema.labels)
+            return schema.task.encode(torch.from_numpy(targets.values[rows]))
+
         def samples(rows: Array) -> Samples:
             at = torch.from_numpy(rows)
             biases = [codes(self.dataset.biases[n], rows, v) for n, v in schema.biases.items()]
             return Samples(
                 lambda indices: fetch(at[indices]),
-                codes(self.dataset.labels, rows, schema.labels),
+                labels(rows),
                 torch.stack(biases, 1) if biases else torch.empty(len(rows), 0, dtype=torch.long),
+                target=schema.task,
             )
 
         return ClientData(samples(self.train), samples(self.validation), samples(self.test))

@@ -50,7 +50,11 @@ class DataSettings(Settings):
     balanced_splits: bool = False
     """For CelebA: validate and test on equally large groups, as the BISE paper does."""
     label: str | None = None
-    """The column to predict."""
+    """The column to predict, or several yes-or-no columns: `a,b,c`."""
+    task: str | None = None
+    """The kind of target: `classes`, `labels` or `number`. By default it follows from the data."""
+    audit: Annotated[list[str], Listed] = []
+    """Columns to report on. They change neither training nor the features."""
     classes: Annotated[list[str], Listed] = []
     """The label's values. A client that has any other is refused. By default: all that occur."""
     bias: Annotated[list[str], Listed] = []

@@ -1,8 +1,8 @@
 """What fine-tuning and the baselines that retrain do to a model, on a client or centrally."""
 
-from bise_pruning.finetune import finetune
-from bise_pruning.samples import Samples
-from bise_pruning.sampling import Sampling
+from bise_pruning.finetune.loop import finetune
+from bise_pruning.finetune.sampling import Sampling
+from bise_pruning.samples.indexed import Samples
 from fl_debias.data.inputs.augment import augmented
 from fl_debias.debiasing.settings import BiseSettings, FinetuneStage
 from fl_debias.debiasing.stages import Stage

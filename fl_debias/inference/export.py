@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bise_pruning.calling import failure
-from bise_pruning.surgery import TOLERANCE, difference
+from bise_pruning.graph.calling import failure
+from bise_pruning.graph.surgery import TOLERANCE, difference
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.imports import import_extra

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.base.console import spreadsheet_text
 from fl_debias.base.supplied import supplying
 from fl_debias.data.dataset import Array

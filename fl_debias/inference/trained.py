@@ -10,8 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from bise_pruning.samples import Samples
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import GroupWeights, count_groups
 from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
 from fl_debias.base import seeds, storage
 from fl_debias.base.errors import UserError

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.copies import prepare_copy, tied_layers
-from bise_pruning.endings import Ending
+from bise_pruning.graph.copies import prepare_copy, tied_layers
+from bise_pruning.graph.endings import Ending
 from fl_debias.base.errors import UserError
 
 

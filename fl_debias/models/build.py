@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from bise_pruning.calling import failure
+from bise_pruning.graph.calling import failure
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
@@ -87,7 +87,7 @@ def build_model(
     settings: ModelSettings, schema: Schema, seed: int, with_weights: bool = True
 ) -> SplitModel:
     """In eval mode. Without `with_weights`, no pretrained weights are fetched."""
-    name, shape, classes = settings.name, schema.encoding["shape"], len(schema.labels)
+    name, shape, classes = settings.name, schema.encoding["shape"], schema.task.outputs
     if name in IMAGE_MODELS and schema.encoding["kind"] != "image":
         raise UserError(
             f"model.name={name} needs images, but the data is {schema.encoding['kind']}."

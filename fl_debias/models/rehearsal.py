@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.analysis import a_third_off, find_structure
-from bise_pruning.calling import failure, steady
-from bise_pruning.copies import eval_copy
 from bise_pruning.errors import BiseError
-from bise_pruning.gates import GatedModel
-from bise_pruning.structure import Plan, Structure
-from bise_pruning.surgery import TOLERANCE, difference, remove
+from bise_pruning.graph.analysis import a_third_off, find_structure
+from bise_pruning.graph.calling import failure, steady
+from bise_pruning.graph.copies import eval_copy
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.structure import Plan, Structure
+from bise_pruning.graph.surgery import TOLERANCE, difference, remove
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.tensors import snapshot

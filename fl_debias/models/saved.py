@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from bise_pruning.structure import Plan
-from bise_pruning.surgery import cut
+from bise_pruning.graph.structure import Plan
+from bise_pruning.graph.surgery import cut
 from fl_debias.base import storage
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema

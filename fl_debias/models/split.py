@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.calling import failure, logits_of, steady
-from bise_pruning.copies import clone, eval_copy
-from bise_pruning.endings import Ending, find_ending
-from bise_pruning.samples import Samples
-from bise_pruning.surgery import TOLERANCE, difference
+from bise_pruning.graph.calling import failure, logits_of, steady
+from bise_pruning.graph.copies import clone, eval_copy
+from bise_pruning.graph.endings import Ending, find_ending
+from bise_pruning.graph.surgery import TOLERANCE, difference
+from bise_pruning.samples.indexed import Samples
 from fl_debias.base.errors import UserError
 from fl_debias.models.adapters import Adapter, Copyable, Exit, Features, Scores, plain
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import FiniteFloat
 from torch import Tensor
 
-from bise_pruning.structure import Plan
+from bise_pruning.graph.structure import Plan
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.requests import BadReply, Question, Request, Sizes

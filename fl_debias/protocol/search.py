@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from bise_pruning.structure import Structure
+from bise_pruning.graph.structure import Structure
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.requests import BadReply, Request, Sizes, require_share

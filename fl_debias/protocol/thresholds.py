@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bise_pruning.structure import Plan
+from bise_pruning.graph.structure import Plan
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.requests import BadReply, Request, Sizes

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from bise_pruning.weights import TINY_GROUP, against_labels
+from bise_pruning.samples.weights import TINY_GROUP, against_labels
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema
 from fl_debias.debiasing.stages import GLOBAL, STAGES

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bise_pruning.weights import GroupWeights, against_labels
+from bise_pruning.samples.weights import GroupWeights, against_labels
 from fl_debias.base import storage
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors

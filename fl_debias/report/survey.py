@@ -3,7 +3,7 @@
 import torch
 from rich.console import Console
 
-from bise_pruning.weights import TINY_GROUP, against_labels, conflicting_cells
+from bise_pruning.samples.weights import TINY_GROUP, against_labels, conflicting_cells
 from fl_debias.base.console import print_table
 from fl_debias.preflight import Survey
 

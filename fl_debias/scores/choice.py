@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bise_pruning.weights import GroupWeights, against_labels
+from bise_pruning.samples.weights import GroupWeights, against_labels
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
 from fl_debias.scores.counts import accuracy, weighted_accuracy

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from bise_pruning.samples import Samples
-from bise_pruning.weights import GroupWeights, conflicting_cells, count_groups
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import GroupWeights, conflicting_cells, count_groups
 
 
 def count_hits(predictions: Tensor, samples: Samples, shape: tuple[int, ...]) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from bise_pruning.weights import against_labels
+from bise_pruning.samples.weights import against_labels
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array
 

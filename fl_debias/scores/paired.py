@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bise_pruning.samples import Samples
-from bise_pruning.weights import count_groups
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import count_groups
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Array

@@ -4,8 +4,8 @@ import copy
 
 import torch
 
-from bise_pruning.sampling import Sampling
-from bise_pruning.worst_group import moved, moves_after
+from bise_pruning.finetune.sampling import Sampling
+from bise_pruning.finetune.worst_group import moved, moves_after
 from fl_debias.base.tensors import Tensors, snapshot
 from fl_debias.debiasing.retraining import is_trained, recipe_of, retrain
 from fl_debias.debiasing.stages import Stage

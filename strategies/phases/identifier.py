@@ -1,7 +1,7 @@
 """Settle the groups that BISE will balance. It comes first, so that a lack of them shows early."""
 
 from bise_pruning.errors import BiseError
-from bise_pruning.weights import GroupWeights
+from bise_pruning.samples.weights import GroupWeights
 from fl_debias.base.errors import UserError
 from fl_debias.base.tensors import snapshot
 from fl_debias.folders.checkpoints import Checkpoint

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bise_pruning.cost import count_macs, count_parameters
+from bise_pruning.graph.cost import count_macs, count_parameters
 from fl_debias.base import storage
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import snapshot

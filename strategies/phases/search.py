@@ -13,14 +13,14 @@ from typing import TypeVar
 import safetensors.torch
 from torch import Tensor
 
-from bise_pruning.analysis import find_structure
-from bise_pruning.baselines import magnitude_mask, random_mask
-from bise_pruning.gates import GatedModel
-from bise_pruning.local import LocalSource
-from bise_pruning.masks import Masks
-from bise_pruning.search import search, search_round
-from bise_pruning.structure import Structure
-from bise_pruning.surgery import remove
+from bise_pruning.graph.analysis import find_structure
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.structure import Structure
+from bise_pruning.graph.surgery import remove
+from bise_pruning.search.baselines import magnitude_mask, random_mask
+from bise_pruning.search.local import LocalSource
+from bise_pruning.search.masks import Masks
+from bise_pruning.search.schedule import search, search_round
 from fl_debias.base import seeds
 from fl_debias.base.tensors import Tensors, snapshot
 from fl_debias.data.inputs.augment import augmented

@@ -11,12 +11,12 @@ from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.resnet import Bottleneck
 
 from bise_pruning import BiseError
-from bise_pruning.analysis import find_structure
-from bise_pruning.calling import logits_of
-from bise_pruning.cost import count_macs, count_parameters
-from bise_pruning.gates import GatedModel
-from bise_pruning.structure import ChannelGroup, Slice, Structure
-from bise_pruning.surgery import remove
+from bise_pruning.graph.analysis import find_structure
+from bise_pruning.graph.calling import logits_of
+from bise_pruning.graph.cost import count_macs, count_parameters
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.structure import ChannelGroup, Slice, Structure
+from bise_pruning.graph.surgery import remove
 from fl_debias.models import small
 
 BERT = {

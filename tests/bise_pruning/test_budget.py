@@ -7,13 +7,13 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from bise_pruning import BiseError, SearchSettings, extract
-from bise_pruning.analysis import a_third_off, find_structure
-from bise_pruning.budget import Budget
-from bise_pruning.cost import count_macs, count_parameters
-from bise_pruning.masks import Masks
-from bise_pruning.search import search
-from bise_pruning.structure import Structure
-from bise_pruning.surgery import remove
+from bise_pruning.graph.analysis import a_third_off, find_structure
+from bise_pruning.graph.cost import count_macs, count_parameters
+from bise_pruning.graph.structure import Structure
+from bise_pruning.graph.surgery import remove
+from bise_pruning.search.budget import Budget
+from bise_pruning.search.masks import Masks
+from bise_pruning.search.schedule import search
 from tests.bise_pruning import zoo
 
 X, Y, B = zoo.samples()

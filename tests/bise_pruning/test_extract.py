@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bise_pruning
 from bise_pruning import BiseError, SearchSettings, extract
-from bise_pruning.analysis import find_structure
-from bise_pruning.baselines import magnitude_mask, random_mask
-from bise_pruning.gates import GatedModel
-from bise_pruning.local import LocalSource
-from bise_pruning.masks import Masks
-from bise_pruning.samples import Samples
-from bise_pruning.search import search
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.graph.analysis import find_structure
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import GroupWeights, count_groups
+from bise_pruning.search.baselines import magnitude_mask, random_mask
+from bise_pruning.search.local import LocalSource
+from bise_pruning.search.masks import Masks
+from bise_pruning.search.schedule import search
 from tests.support.runs import same
 
 

@@ -8,10 +8,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from bise_pruning import BiseError, FinetuneSettings, extract, invariance, worst_group
-from bise_pruning.finetune import finetune
-from bise_pruning.samples import Samples
-from bise_pruning.sampling import Sampling
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.finetune.loop import finetune
+from bise_pruning.finetune.sampling import Sampling
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import GroupWeights, count_groups
 
 
 def sampling_of(counts, **settings):

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from bise_pruning import SearchSettings
-from bise_pruning.analysis import find_structure
-from bise_pruning.gates import GatedModel, straight_through
-from bise_pruning.local import LocalSource
-from bise_pruning.masks import Masks
-from bise_pruning.objective import mutual_information
-from bise_pruning.samples import Samples, draw
-from bise_pruning.weights import GroupWeights, count_groups
+from bise_pruning.graph.analysis import find_structure
+from bise_pruning.graph.gates import GatedModel, straight_through
+from bise_pruning.samples.indexed import Samples, draw
+from bise_pruning.samples.weights import GroupWeights, count_groups
+from bise_pruning.search.local import LocalSource
+from bise_pruning.search.masks import Masks
+from bise_pruning.search.objective import mutual_information
 
 
 def softmax(logits):

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from bise_pruning import BiseError, extract
-from bise_pruning.accuracy import measure_accuracy
-from bise_pruning.samples import Samples
+from bise_pruning.samples.accuracy import measure_accuracy
+from bise_pruning.samples.indexed import Samples
 from tests.bise_pruning import zoo
 
 X, Y, B = zoo.samples()

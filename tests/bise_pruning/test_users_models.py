@@ -4,9 +4,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from bise_pruning import BiseError, FinetuneSettings, extract, load
-from bise_pruning.analysis import a_third_off, find_structure
-from bise_pruning.calling import steady
-from bise_pruning.surgery import remove
+from bise_pruning.graph.analysis import a_third_off, find_structure
+from bise_pruning.graph.calling import steady
+from bise_pruning.graph.surgery import remove
 from tests.bise_pruning import zoo
 
 X, Y, B = zoo.samples()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from clients.local.kernels import descent, linear, pooled
 from clients.local.kernels.changes import model_sums
 from clients.local.kernels.choose import plain_descent, scoring_forward, training_forward

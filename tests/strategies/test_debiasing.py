@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 import torch
 
-from bise_pruning import finetune, local
-from bise_pruning.masks import Masks
-from bise_pruning.worst_group import moved
+from bise_pruning.finetune import loop as finetune
+from bise_pruning.finetune.worst_group import moved
+from bise_pruning.search import local
+from bise_pruning.search.masks import Masks
 from clients.phases import scoring
 from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device

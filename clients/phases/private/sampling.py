@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from bise_pruning.samples import MAX_BATCH_VALUES, Samples
+from bise_pruning.samples.indexed import MAX_BATCH_VALUES, Samples
 from clients.node.client import Client
 from clients.phases.private import noise
 from fl_debias.data.inputs.augment import augmented

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bise_pruning.samples import Samples
-from bise_pruning.structure import Plan
-from bise_pruning.surgery import cut
+from bise_pruning.graph.structure import Plan
+from bise_pruning.graph.surgery import cut
+from bise_pruning.samples.indexed import Samples
 from clients.node.client import Client
 from clients.phases import scoring
 from clients.phases.private.training import right_and_wrong

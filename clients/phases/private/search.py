@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bise_pruning.weights import GroupWeights
+from bise_pruning.samples.weights import GroupWeights
 from clients.node.client import Client
 from clients.phases.private.gradients import clipping, finite, squares_of_product
 from clients.phases.private.sampling import drawn_batches

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bise_pruning.samples import Samples
-from bise_pruning.surgery import cut
+from bise_pruning.graph.surgery import cut
+from bise_pruning.samples.indexed import Samples
 from clients.node.client import Client
 from clients.phases.private.gradients import clipped_sum, clipping, finite
 from clients.phases.private.replies import Replies

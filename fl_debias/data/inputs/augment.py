@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 from torch import Tensor
 from torch.nn import functional
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
 from fl_debias.base.settings import one_of

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias.data.dataset import Schema
 
 MAX_BYTES = 1 << 30  # for a whole data set, since a worker comes to serve every client
@@ -20,4 +20,4 @@ def resident(samples: Samples, device: torch.device) -> Samples:
     if len(samples) == 0:
         return samples
     inputs = samples.fetch(torch.arange(len(samples))).to(device)
-    return Samples(inputs.__getitem__, samples.labels, samples.biases, device)
+    return Samples(inputs.__getitem__, samples.labels, samples.biases, device, samples.target)

@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from bise_pruning.structure import Plan
+from bise_pruning.graph.structure import Plan
 from fl_debias.base.tensors import Tensors, prefixed
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.private.accounting import LEAST_NOISE, MOST_NOISE

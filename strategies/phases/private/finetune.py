@@ -5,9 +5,9 @@ import math
 
 import torch
 
-from bise_pruning.sampling import Sampling
-from bise_pruning.weights import GroupWeights
-from bise_pruning.worst_group import moved
+from bise_pruning.finetune.sampling import Sampling
+from bise_pruning.finetune.worst_group import moved
+from bise_pruning.samples.weights import GroupWeights
 from fl_debias.debiasing.retraining import recipe_of
 from fl_debias.debiasing.stages import Stage
 from strategies.phases import finetune as without_noise

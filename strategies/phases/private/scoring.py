@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bise_pruning.cost import count_macs, count_parameters
+from bise_pruning.graph.cost import count_macs, count_parameters
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import snapshot
 from fl_debias.debiasing.stages import GLOBAL, Stage

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bise_pruning.masks import Masks
-from bise_pruning.objective import information_of
-from bise_pruning.structure import Structure
-from bise_pruning.weights import GroupWeights
+from bise_pruning.graph.structure import Structure
+from bise_pruning.samples.weights import GroupWeights
+from bise_pruning.search.masks import Masks
+from bise_pruning.search.objective import information_of
 from fl_debias.base.tensors import section
 from fl_debias.debiasing.stages import PRUNED, Stage
 from fl_debias.models.split import SplitModel

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from fl_debias import personalize
 from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
 from fl_debias.models.split import SplitModel

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 from clients.local.learner import Learner
 from fl_debias.base import seeds
 from fl_debias.config.layers import read_overrides

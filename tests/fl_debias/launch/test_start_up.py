@@ -15,7 +15,7 @@ from fl_debias.launch.resources import Resources
 
 OPTIMISE = """
 import sys, torch
-from bise_pruning.cost import count_macs
+from bise_pruning.graph.cost import count_macs
 
 def results():
     for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.LBFGS):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from bise_pruning import SearchSettings
-from bise_pruning.cost import count_macs
+from bise_pruning.graph.cost import count_macs
 from fl_debias import load_model
 from fl_debias.config.resolve import resolve
 from fl_debias.data.dataset import Schema

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from bise_pruning.calling import steady
+from bise_pruning.graph.calling import steady
 from fl_debias import load_model
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError

@@ -4,8 +4,8 @@ import pytest
 import torch
 from scipy import stats
 
-from bise_pruning.samples import Samples
-from bise_pruning.weights import count_groups
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import count_groups
 from fl_debias.scores.counts import count_hits
 from fl_debias.scores.fairness import Repeats, accuracy_intervals
 from fl_debias.scores.paired import changes, count_disagreements

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from bise_pruning.structure import ChannelGroup, Slice
+from bise_pruning.graph.structure import ChannelGroup, Slice
 
 
 class _Layout(NamedTuple):

@@ -15,15 +15,22 @@ TINY_GROUP = 20
 SMALLEST_POOL = 5
 
 
-def count_groups(labels: Tensor, biases: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A table of `shape`, (labels, values of bias 1, ...); `biases` is [samples, biases]."""
+def count_groups(codes: Tensor, biases: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A table of `shape`, (codes, values of bias 1, ...). An unknown answer is not counted.
+
+    `codes` is [samples] or [samples, answers], and `biases` is [samples, biases].
+    """
     cells = torch.Size(shape).numel()
     if cells > MAX_GROUPS:
         raise BiseError(f"Labels and biases form {cells:,} groups; the limit is {MAX_GROUPS:,}.")
-    flat = labels
+    flat = codes = _by_answer(codes)
     for values, size in zip(biases.T, shape[1:], strict=True):
-        flat = flat * size + values
-    return torch.bincount(flat, minlength=cells).view(shape)
+        flat = flat * size + values[:, None]
+    return torch.bincount(flat[codes >= 0], minlength=cells).view(shape)
+
+
+def _by_answer(codes: Tensor) -> Tensor:
+    return codes[:, None] if codes.dim() == 1 else codes
 
 
 def against_labels(counts: Tensor, bias: int) -> Tensor:
@@ -70,13 +77,19 @@ class GroupWeights:
             table = torch.ones(counts.shape)
         return cls(table.float(), conflicts)
 
-    def of(self, labels: Tensor, biases: Tensor) -> Tensor:
-        return self.table[(labels, *biases.T)]
+    def of_answers(self, codes: Tensor, biases: Tensor) -> Tensor:
+        """[samples, answers]; zero for an unknown one."""
+        codes = _by_answer(codes)
+        return self.table[(codes, *biases.T[..., None])] * (codes >= 0)
 
-    def conflicting(self, labels: Tensor, biases: Tensor) -> Tensor:
-        """[samples, biases], true where a sample goes against that bias."""
-        columns = zip(self.conflicts, biases.T, strict=True)
-        return torch.stack([cells[labels, values] for cells, values in columns], dim=1)
+    def of(self, codes: Tensor, biases: Tensor) -> Tensor:
+        """Each sample's weight: the mean over its answers."""
+        return self.of_answers(codes, biases).mean(1)
+
+    def conflicting(self, codes: Tensor, biases: Tensor) -> Tensor:
+        """[samples, biases], true where any answer of a sample goes against that bias."""
+        codes, columns = _by_answer(codes), zip(self.conflicts, biases.T[..., None], strict=True)
+        return torch.stack([(cells[codes, own] & (codes >= 0)).any(1) for cells, own in columns], 1)
 
 
 def _require_usable(table: Tensor, conflicts: Tensor, bias: int, biases: int) -> None:

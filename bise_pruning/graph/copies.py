@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from bise_pruning.calling import Inputs, call, fresh, tensors_in
+from bise_pruning.graph.calling import Inputs, call, fresh, tensors_in
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from bise_pruning.budget import Budget
-from bise_pruning.masks import Masks
-from bise_pruning.structure import Structure
+from bise_pruning.graph.structure import Structure
+from bise_pruning.search.budget import Budget
+from bise_pruning.search.masks import Masks
 
 
 class Source(Protocol):

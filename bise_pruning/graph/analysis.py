@@ -6,16 +6,24 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.attention import head_groups
-from bise_pruning.calling import MIXING_LAYERS, Inputs, call, failure, fresh, logits_of, map_inputs
-from bise_pruning.copies import eval_copy
-from bise_pruning.cost import count_parameters
 from bise_pruning.errors import BiseError
-from bise_pruning.gates import GatedModel
-from bise_pruning.structure import ChannelGroup, Structure
-from bise_pruning.surgery import TOLERANCE, cut, mismatch
-from bise_pruning.tracing import Trace
-from bise_pruning.widths import widths_of
+from bise_pruning.graph.attention import head_groups
+from bise_pruning.graph.calling import (
+    MIXING_LAYERS,
+    Inputs,
+    call,
+    failure,
+    fresh,
+    logits_of,
+    map_inputs,
+)
+from bise_pruning.graph.copies import eval_copy
+from bise_pruning.graph.cost import count_parameters
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.structure import ChannelGroup, Structure
+from bise_pruning.graph.surgery import TOLERANCE, cut, mismatch
+from bise_pruning.graph.tracing import Trace
+from bise_pruning.graph.widths import widths_of
 
 _TOLERANCE_IN_FLOAT64 = 1e-10
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bise_pruning.calling import CONVOLUTIONS
+from bise_pruning.graph.calling import CONVOLUTIONS
 
 TEMPERATURE = 0.07
 # Of Beta(a, a), which says how much of its own statistics an image keeps: mostly all or none.

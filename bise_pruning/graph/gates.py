@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.calling import Inputs, device_of, logits_of, tensors_in
-from bise_pruning.copies import eval_copy
-from bise_pruning.structure import Structure
-from bise_pruning.widths import widths_of
+from bise_pruning.graph.calling import Inputs, device_of, logits_of, tensors_in
+from bise_pruning.graph.copies import eval_copy
+from bise_pruning.graph.structure import Structure
+from bise_pruning.graph.widths import widths_of
 
 
 def straight_through(open_: Tensor, logits: Tensor, tau: float) -> Tensor:

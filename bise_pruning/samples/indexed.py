@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bise_pruning.calling import Inputs, map_inputs
-from bise_pruning.rows import read_rows
+from bise_pruning.graph.calling import Inputs, map_inputs
+from bise_pruning.samples.rows import read_rows
+from bise_pruning.samples.targets import CLASSES, Target
 
 MAX_BATCH_VALUES = 1 << 23
 
@@ -19,9 +20,15 @@ class Samples:
     labels: Tensor
     biases: Tensor  # [samples, biases]; no columns where the bias is unknown
     home: torch.device | None = None  # set if `fetch` also takes indices on that device
+    target: Target = CLASSES
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def codes(self) -> Tensor:
+        """[samples, answers]: each answer's place on the first axis of a table of groups."""
+        return self.target.codes(self.labels)
 
     def inputs(self, indices: Tensor, device: torch.device) -> Inputs:
         return map_inputs(self.fetch(indices), lambda tensor: tensor.to(device))
@@ -38,7 +45,8 @@ class Samples:
             yield self.inputs(indices, device)
 
     def subset(self, rows: Tensor) -> "Samples":
-        return Samples(lambda at: self.fetch(rows[at]), self.labels[rows], self.biases[rows])
+        labels, biases = self.labels[rows], self.biases[rows]
+        return Samples(lambda at: self.fetch(rows[at]), labels, biases, None, self.target)
 
     def with_biases(self, biases: Tensor) -> "Samples":
         return replace(self, biases=biases)

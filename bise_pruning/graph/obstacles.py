@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from bise_pruning.calling import CONVOLUTIONS, MIXING_LAYERS
-from bise_pruning.copies import tied_layers
+from bise_pruning.graph.calling import CONVOLUTIONS, MIXING_LAYERS
+from bise_pruning.graph.copies import tied_layers
 
 LAYERS = (*MIXING_LAYERS, _NormBase, nn.PReLU)  # those that can be sliced
 

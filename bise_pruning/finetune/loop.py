@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bise_pruning.calling import device_of, logits_of
 from bise_pruning.errors import BiseError
-from bise_pruning.invariance import contrastive_loss, convolutions, features_into, mixing
-from bise_pruning.samples import Samples, draw
-from bise_pruning.sampling import Sampling
+from bise_pruning.finetune.invariance import contrastive_loss, convolutions, features_into, mixing
+from bise_pruning.finetune.sampling import Sampling
+from bise_pruning.finetune.worst_group import count_hits, moved, moves_after
+from bise_pruning.graph.calling import device_of, logits_of
+from bise_pruning.samples.indexed import Samples, draw
 from bise_pruning.settings import FinetuneSettings
-from bise_pruning.worst_group import count_hits, moved, moves_after
 
 MAX_GRADIENT_NORM = 5.0
 MOMENTUM = 0.9

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from bise_pruning.errors import BiseError
-from bise_pruning.masks import Masks
+from bise_pruning.graph.structure import Structure
+from bise_pruning.search.masks import Masks
 from bise_pruning.settings import SearchSettings
-from bise_pruning.structure import Structure
 
 # Shares of the search: the allowance stops falling, and the masks begin to meet it exactly.
 RAMP, SETTLED = 0.6, 0.75

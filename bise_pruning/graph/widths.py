@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from bise_pruning.calling import CONVOLUTIONS, MIXING_LAYERS
+from bise_pruning.graph.calling import CONVOLUTIONS, MIXING_LAYERS
 
 Widths = dict[nn.Module, tuple[int, int]]  # in and out
 

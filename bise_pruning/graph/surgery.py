@@ -5,13 +5,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from bise_pruning.attention import recount_heads
-from bise_pruning.calling import Inputs, fresh, logits_of, steady
-from bise_pruning.copies import Model, clone, eval_copy
 from bise_pruning.errors import BiseError
-from bise_pruning.gates import GatedModel
-from bise_pruning.structure import Plan, Side, Structure
-from bise_pruning.widths import recount_blocks, recount_layer, widths_of
+from bise_pruning.graph.attention import recount_heads
+from bise_pruning.graph.calling import Inputs, fresh, logits_of, steady
+from bise_pruning.graph.copies import Model, clone, eval_copy
+from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.structure import Plan, Side, Structure
+from bise_pruning.graph.widths import recount_blocks, recount_layer, widths_of
 
 TOLERANCE = 1e-4
 _PER_OUTPUT = ("weight", "bias", "running_mean", "running_var")

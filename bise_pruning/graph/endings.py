@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.calling import Inputs, by_class, call, candidates, fresh, tensors_in
-from bise_pruning.copies import eval_copy
+from bise_pruning.graph.calling import Inputs, by_class, call, candidates, fresh, tensors_in
+from bise_pruning.graph.copies import eval_copy
 
 _Calls = dict[str, list[tuple[Tensor, Tensor]]]  # each linear layer's inputs and outputs
 

@@ -7,9 +7,9 @@ training samples: a rare group has few others, and validation data stays fit to 
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.calling import device_of, logits_of
-from bise_pruning.samples import Samples
-from bise_pruning.weights import TINY_GROUP, count_groups
+from bise_pruning.graph.calling import device_of, logits_of
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.weights import TINY_GROUP, count_groups
 
 MOVES = 20  # of the weights, in a fine-tuning with at least as many steps or rounds
 # A move looks at about this many samples at most, so that its cost does not grow with the data.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from bise_pruning.copies import eval_copy
-from bise_pruning.identify import predicted_biases
-from bise_pruning.rows import Value
-from bise_pruning.samples import Samples
+from bise_pruning.graph.copies import eval_copy
+from bise_pruning.samples.identify import predicted_biases
+from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.rows import Value
 
 Group = tuple[Value, ...]  # (label, bias value, ...)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.structure import Structure
+from bise_pruning.graph.structure import Structure
 
 
 def random_mask(structure: Structure, like: Tensor) -> Tensor:

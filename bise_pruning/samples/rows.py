@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from bise_pruning.calling import map_inputs
 from bise_pruning.errors import BiseError
+from bise_pruning.graph.calling import map_inputs
 from bise_pruning.progress import Progress
 
 Value = int | str

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bise_pruning import operations
-from bise_pruning.calling import MIXING_LAYERS, Inputs, call, fresh, logits_of, tensors_in
-from bise_pruning.obstacles import LAYERS, find_obstacles, leading_to
-from bise_pruning.operations import Channels
-from bise_pruning.structure import ChannelGroup, LayerSize, Side, Slice
+from bise_pruning.graph import operations
+from bise_pruning.graph.calling import MIXING_LAYERS, Inputs, call, fresh, logits_of, tensors_in
+from bise_pruning.graph.obstacles import LAYERS, find_obstacles, leading_to
+from bise_pruning.graph.operations import Channels
+from bise_pruning.graph.structure import ChannelGroup, LayerSize, Side, Slice
 
 _FIXED = 0  # the id of channels that no layer made, such as the model's inputs
 

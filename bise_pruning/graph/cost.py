@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from bise_pruning.calling import Inputs, device_of, logits_of, map_inputs
+from bise_pruning.graph.calling import Inputs, device_of, logits_of, map_inputs
 
 
 def count_parameters(model: nn.Module) -> int:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from bise_pruning.samples.targets import CLASSES, Target
+from bise_pruning.samples.weights import GroupWeights
 from bise_pruning.settings import FinetuneSettings
-from bise_pruning.weights import GroupWeights
 
 # An empty group counts as this many samples, or its label would be ruled out for good.
 EMPTY_GROUP = 0.5
@@ -20,10 +21,16 @@ class Sampling:
     offsets: Tensor  # [values of bias 1, ..., labels], added to the logits in the loss
 
     @classmethod
-    def of(cls, counts: Tensor, weights: GroupWeights, settings: FinetuneSettings) -> "Sampling":
+    def of(
+        cls,
+        counts: Tensor,
+        weights: GroupWeights,
+        settings: FinetuneSettings,
+        target: Target = CLASSES,
+    ) -> "Sampling":
         tempered = weights.table**settings.sampling_power
         drawn = counts.clamp(min=EMPTY_GROUP) * tempered
-        offsets = settings.logit_adjustment * (drawn / drawn.sum(0)).log()
+        offsets = settings.logit_adjustment * target.offsets(drawn)
         return cls(counts, replace(weights, table=tempered), offsets.movedim(0, -1))
 
     def emphasised(self, emphasis: Tensor) -> "Sampling":

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bise_pruning.gates import GatedModel, straight_through
-from bise_pruning.masks import Masks
-from bise_pruning.objective import mutual_information, weighted_cross_entropy
-from bise_pruning.samples import Samples, draw, in_batches
-from bise_pruning.weights import GroupWeights
+from bise_pruning.graph.gates import GatedModel, straight_through
+from bise_pruning.samples.indexed import Samples, draw, in_batches
+from bise_pruning.samples.weights import GroupWeights
+from bise_pruning.search.masks import Masks
+from bise_pruning.search.objective import mutual_information, weighted_cross_entropy
 
 # With the sampled schedule, the probes first train on this many draws, in small batches.
 PROBE_SAMPLES, PROBE_BATCH = 1024, 100

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bise_pruning.calling import device_of, logits_of
-from bise_pruning.copies import clone
+from bise_pruning.graph.calling import device_of, logits_of
+from bise_pruning.graph.copies import clone
 from bise_pruning.progress import Progress
-from bise_pruning.samples import Samples
+from bise_pruning.samples.indexed import Samples
 
 
 def train_identifier(

@@ -1,0 +1,1 @@
+"""Training what is left after pruning."""

@@ -1,0 +1,1 @@
+"""A model's structure: tracing it, gating it, and cutting it."""

@@ -1,0 +1,1 @@
+"""Labelled samples, their groups and their weights."""

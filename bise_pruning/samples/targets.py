@@ -1,0 +1,108 @@
+"""What a model's outputs are fitted to: classes, several yes-or-no labels, or a number.
+
+A row has one answer, or one for each label. Each answer has a loss, is right or wrong, and has a
+code: its place on the first axis of every table of groups.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+UNKNOWN = -1  # the code of an answer that the data does not give
+
+
+class Target(ABC):
+    """Each method returns [rows, answers] unless it says otherwise."""
+
+    @abstractmethod
+    def codes(self, labels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Zero for an unknown answer. It works under `torch.vmap`."""
+
+    @abstractmethod
+    def hits(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """False for an unknown answer."""
+
+    @abstractmethod
+    def guesses(self, outputs: Tensor) -> Tensor:
+        """The codes that the outputs stand for."""
+
+    def offsets(self, counts: Tensor) -> Tensor:
+        """From [codes, ...] counts, the [outputs, ...] that would answer with those rates."""
+        return counts.new_zeros(1, *counts.shape[1:])
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The batch's mean."""
+        return self.losses(outputs, labels).mean()
+
+
+class Classes(Target):
+    """Labels are [rows] of class numbers, and there is a logit for each class."""
+
+    def codes(self, labels: Tensor) -> Tensor:
+        return labels[:, None]
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return -functional.log_softmax(outputs, 1).gather(1, labels[:, None])
+
+    def hits(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.guesses(outputs) == labels[:, None]
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1, keepdim=True)
+
+    def offsets(self, counts: Tensor) -> Tensor:
+        return (counts / counts.sum(0)).log()
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, labels)
+
+
+class Labels(Target):
+    """Labels are [rows, labels] of 0, 1 and NaN. Label l has a logit, and the codes 2l, 2l + 1."""
+
+    def codes(self, labels: Tensor) -> Tensor:
+        return torch.where(labels.isnan(), UNKNOWN, self.guesses(labels - 0.5))
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        signs = (1 - 2 * labels).nan_to_num().to(outputs)
+        return functional.softplus(signs * outputs) * signs.abs()
+
+    def hits(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs > 0) == labels
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return 2 * torch.arange(outputs.shape[1], device=outputs.device) + (outputs > 0)
+
+    def offsets(self, counts: Tensor) -> Tensor:
+        return (counts[1::2] / counts[::2]).log()
+
+
+class Number(Target):
+    """Labels are [rows] of numbers, and the one output is in their unit. A code is a band."""
+
+    def __init__(self, edges: Sequence[float], spread: float = 1.0) -> None:
+        """`spread` is the labels' standard deviation."""
+        self.edges, self.spread = list(edges), spread
+
+    def codes(self, labels: Tensor) -> Tensor:
+        return torch.bucketize(labels.contiguous(), labels.new_tensor(self.edges), right=True)[
+            :, None
+        ]
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return ((outputs - labels[:, None].to(outputs)) / self.spread).square() / 2
+
+    def hits(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs - labels[:, None]).abs() < self.spread / 2
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return self.codes(outputs[:, 0])
+
+
+CLASSES = Classes()
