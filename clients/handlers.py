@@ -32,7 +32,7 @@ from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
 from fl_debias.protocol.finetune import CountHits, Finetune
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
 from fl_debias.protocol.masks import request_digest
-from fl_debias.protocol.private.releases import Release
+from fl_debias.protocol.releases import Release
 from fl_debias.protocol.requests import A, Question, Request
 from fl_debias.protocol.scoring import Choose, CountTestScores, OwnFigures, Score
 from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
@@ -49,6 +49,10 @@ log = logging.getLogger("flwr.fl_debias")
 
 
 def adds(kind: type[Request[S]], handler: Callable[[Client, Any], S]) -> None:
+    HANDLERS[kind.__name__] = kind, handler
+
+
+def releases(kind: type[Release], handler: gate.Handler) -> None:
     HANDLERS[kind.__name__] = kind, handler
 
 
@@ -109,7 +113,7 @@ class _Answers:
         self.node, self.order, self.reply = node, order, Reply()
         kind, self.handler = HANDLERS[order.kind]
         self.asked = unpack(kind, order.fields, order.tensors)
-        needs_digest = order.masking or isinstance(self.asked, Release)
+        needs_digest = order.masking or getattr(self.asked, "noise", 0)
         self.digest = request_digest(order, self.asked) if needs_digest else ""
         self.total: Total | None = None
 
@@ -128,10 +132,12 @@ class _Answers:
         gate.admit(client, asked)
         if client.config.privacy.secure:
             secure.admit(client, order, asked)
-        if isinstance(asked, Release):
-            own: Any = gate.release(client, order, asked, self.handler, self.digest)
+        if not isinstance(asked, Release):
+            own: Any = self.handler(client, asked)
+        elif asked.noise:
+            own = gate.release(client, order, asked, self.handler, self.digest)
         else:
-            own = self.handler(client, asked)
+            own = asked.exact(self.handler(client, asked))
         if isinstance(asked, Request):
             self._add_sums(client, own)
         else:

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -13,8 +13,10 @@ from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
 from fl_debias.folders.metrics_log import MetricsLog
 from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
+from fl_debias.protocol.releases import Estimate, Release
 from strategies.federation.federation import Federation
 from strategies.operator import Operator
+from strategies.phases.private.budget import noise_for
 
 log = logging.getLogger("flwr.fl_debias")
 
@@ -47,6 +49,25 @@ class Session:
 
     def initial_model(self) -> SplitModel:
         return build_model(self.config.model, self.federation.schema, self.config.seed)
+
+    def release(
+        self,
+        request: Release,
+        purpose: str,
+        what: str,
+        clients: Sequence[str] | None = None,
+        quorum: float | None = None,
+        share: float = 1.0,
+    ) -> Estimate:
+        """The sum over the clients that train, or over `clients`.
+
+        Under an epsilon it has the noise that a `share` of one of the purpose's releases pays for.
+        """
+        if self.config.privacy.is_private:
+            noise = noise_for(self.config, purpose, request.sampling, share)
+            request = replace(request, noise=noise)
+        asked = self.members if clients is None else clients
+        return self.federation.estimate(request, asked, what, quorum)
 
     def run_rounds(
         self,

@@ -14,7 +14,7 @@ from fl_debias.folders.run import RunFolder
 from fl_debias.protocol.envelopes import Briefing, Order, Reply, pack, unpack
 from fl_debias.protocol.masks import request_digest
 from fl_debias.protocol.private.account import DIGEST_LENGTH, Account
-from fl_debias.protocol.private.releases import Release
+from fl_debias.protocol.releases import Estimate, Release
 from fl_debias.protocol.requests import A, BadReply, Category, Question, Request, Sizes
 from fl_debias.protocol.startup import Describe, Description
 from fl_debias.protocol.sums import S, decode, fits, length
@@ -55,12 +55,23 @@ class Federation:
         self, request: Request[S], clients: Sequence[str], what: str, quorum: float | None = None
     ) -> Total[S]:
         """The sum of the clients' replies. `what` names the exchange in messages."""
-        if isinstance(request, Release):
+        if isinstance(request, Release) and request.noise:
             self._charge(request)
         layout = request.layout(self.schema)
         words, heard = self._add(request, clients, what, self._quorum(quorum))
         words = torch.zeros(length(layout), dtype=torch.long) if words is None else words
         return Total(decode(words, layout), heard)
+
+    def estimate(
+        self, release: Release, clients: Sequence[str], what: str, quorum: float | None = None
+    ) -> Estimate:
+        """The sum in its own units, with the variance of its noise."""
+        sums, heard = self.total(release, clients, what, quorum)
+        parts = release.unscaled(sums)
+        variance = release.noise**2 * len(heard) / self.noise_makers(len(clients), quorum)
+        return Estimate(
+            parts, {k: variance and variance / release.gain(k) ** 2 for k in parts}, heard
+        )
 
     def gather(
         self,

@@ -19,7 +19,9 @@ from fl_debias.privacy_checks import require_small_delta
 from fl_debias.protocol.envelopes import Order
 from fl_debias.protocol.privacy import noise_makers
 from fl_debias.protocol.private.account import DIGEST_LENGTH
-from fl_debias.protocol.private.releases import Noised, NoisyFeatures, Release
+from fl_debias.protocol.private.accounting import LEAST_NOISE
+from fl_debias.protocol.private.releases import NoisyFeatures
+from fl_debias.protocol.releases import Noised, Release
 from fl_debias.protocol.requests import Question, Request
 
 Handler = Callable[[Client, Any], Tensors]
@@ -28,11 +30,12 @@ Handler = Callable[[Client, Any], Tensors]
 def admit(client: Client, asked: Request[Any] | Question[Any]) -> None:
     """Before any work. Whatever is not a release, and not known to be free, is refused."""
     config, kind = client.config, type(asked).__name__
+    noise = asked.noise if isinstance(asked, Release) else 0
     if not config.privacy.is_private:
-        if isinstance(asked, Release):
-            raise UserError(f"it answers {kind} only under privacy.epsilon.")
+        if noise:
+            raise UserError(f"it adds noise to {kind} only under privacy.epsilon.")
         return
-    if not (isinstance(asked, Release) or asked.is_free):
+    if not (noise >= LEAST_NOISE or asked.is_free):
         raise UserError(f"under privacy.epsilon it does not answer {kind}, which has no noise.")
     require_private_form(config)
     shard = client.shard
@@ -46,7 +49,7 @@ def release(
 ) -> Noised:
     if order.masking and not order.masking.clients:  # the work is done, and nothing is sent
         bounded(client, request, handler)
-        return request.layout(client.run.schema)
+        return Noised(request.parts(client.run.schema))
     (ledger := client.account_file.parent).mkdir(parents=True, exist_ok=True)
     with FileLock(ledger / ".lock"):  # or two runs at once could each spend what is left
         return _charged(client, request, handler, digest, _makers(client, order, request))

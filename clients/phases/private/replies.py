@@ -6,7 +6,7 @@ from clients.node.client import Client
 from fl_debias.base import storage
 from fl_debias.base.tensors import Tensors
 from fl_debias.protocol.private.account import Account
-from fl_debias.protocol.private.releases import Noised, Release
+from fl_debias.protocol.releases import Noised, Release
 
 _KEPT_OF_A_KIND = 3  # a server may fall back by one checkpoint
 

@@ -10,7 +10,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.protocol.private.accounting import Budget
 
 if TYPE_CHECKING:  # `serve` reads accounts, and has no use for torch
-    from fl_debias.protocol.private.releases import Release
+    from fl_debias.protocol.releases import Release
 
 DIGEST_LENGTH = 32
 

@@ -1,8 +1,4 @@
-"""Every request that a client answers under differential privacy.
-
-Each is a sum over the records of its splits, scaled so that one record moves it by a length of at
-most 1. A reply with several parts gives each a share of that length, squared.
-"""
+"""The releases of clipped training, which exist only under differential privacy."""
 
 import math
 from dataclasses import dataclass
@@ -14,50 +10,11 @@ from torch import Tensor
 from bise_pruning.graph.structure import Plan
 from fl_debias.base.tensors import Tensors, prefixed
 from fl_debias.data.dataset import Schema
-from fl_debias.protocol.private.accounting import LEAST_NOISE, MOST_NOISE
-from fl_debias.protocol.requests import BadReply, Request, Sizes
+from fl_debias.protocol.releases import Noised, Release
 from fl_debias.protocol.search import Searching
-from fl_debias.protocol.sums import Scale, Sum, zeros
+from fl_debias.protocol.sums import zeros
 
 LARGEST_LOSS = 5.0  # of one record, as it is reported
-_LARGEST_SUM = 1e10  # what a damaged secure sum exceeds, and no data
-
-
-@dataclass(frozen=True)
-class Noised(Sum):
-    # Coarse steps, since the last bits of a float can give its noise away.
-    values: Annotated[Tensors, Scale(16)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Release(Request[Noised]):
-    reads: ClassVar[tuple[str, ...]] = ("train",)
-
-    # The standard deviation of the Gaussian noise that the sum must hold.
-    noise: Annotated[float, Field(ge=LEAST_NOISE, le=2 * MOST_NOISE)] = MOST_NOISE
-
-    @property
-    def sampling(self) -> float:
-        """The highest chance that a record is in the sum."""
-        return 1.0
-
-    def parts(self, schema: Schema) -> Tensors:
-        """Tensors with the names and shapes of the reply's."""
-        raise NotImplementedError
-
-    def gain(self, part: str) -> float:
-        """The factor on a part, which a record moves by at most 1 without it."""
-        return 1.0
-
-    def unscaled(self, sums: Noised) -> Tensors:
-        return {name: part / self.gain(name) for name, part in sums.values.items()}
-
-    def layout(self, schema: Schema) -> Noised:
-        return Noised(self.parts(schema))
-
-    def check(self, sums: Noised, sizes: Sizes) -> None:
-        if any((part.abs() > _LARGEST_SUM).any() for part in sums.values.values()):
-            raise BadReply("its figures are impossible.")
 
 
 @dataclass(frozen=True, kw_only=True)

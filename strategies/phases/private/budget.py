@@ -20,18 +20,21 @@ _WEIGHTS = {
 _PLANNED = 0.99  # the rest pays for a step that must be done anew, after a damaged checkpoint
 
 
-def noise_for(config: Config, purpose: str, sampling: float = 1.0) -> float:
-    """For one release. `purpose` is a stage's name, or values, groups, features or hits."""
+def noise_for(config: Config, purpose: str, sampling: float = 1.0, share: float = 1.0) -> float:
+    """For one of a purpose's releases, or for a `share` of one."""
     budget = config.privacy.budget
-    return budget.noise_for(_PLANNED * budget.allowance * share_of_one(config, purpose), sampling)
+    cost = _PLANNED * budget.allowance * share_of_one(config, purpose) * share
+    return budget.noise_for(cost, sampling)
 
 
 def share_of_one(config: Config, purpose: str) -> float:
+    """`purpose` is a stage's name, or values, groups, features or hits."""
     stages = [GLOBAL, *later_stages(config.bise if config.debiases else None, config.thresholds)]
     if purpose == "hits":  # validation and test rows pay for nothing else
         return 1 / len(stages)
+    is_measured = config.data.name in ("table", "arrays") or config.data.task == "number"
     releases = {
-        "values": ("values", 2 * (config.data.name in ("table", "arrays"))),
+        "values": ("values", 2 * is_measured),
         "groups": ("groups", 1),
         "features": ("features", config.rounds * pulls_means(config)),
     } | {stage.name: (stage.phase, steps_of(config, stage)) for stage in stages}

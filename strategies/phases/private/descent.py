@@ -12,7 +12,6 @@ from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
 from fl_debias.protocol.private.releases import LARGEST_LOSS, NoisyGradient
 from strategies.phases.private.budget import steps_of
 from strategies.phases.private.draws import Draw
-from strategies.phases.private.estimates import estimate
 from strategies.session import Made, Session
 
 
@@ -74,7 +73,9 @@ class Descent:
             counts_hits=counts_hits,
             **draw.fields,
         )
-        sums, _, heard = estimate(session, request, f"Step {now.round} of '{self.stage.name}'")
+        sums, _, heard = session.federation.estimate(
+            request, session.members, f"Step {now.round} of '{self.stage.name}'"
+        )
         rows, clip = draw.rows * len(heard) / len(session.members), session.config.train.clip or 1
         for name, own in self.learnt.items():
             own.grad = torch.empty_like(own).copy_(sums[f"gradient/{name}"] * (clip / rows))
