@@ -14,14 +14,17 @@ TEMPERATURE = 0.07
 MIXING_CONCENTRATION = 0.1
 
 
-def contrastive_loss(features: Tensor, labels: Tensor, biases: Tensor) -> Tensor:
-    """Hong and Yang's: among the batch, pick out those with one's label and another bias value."""
+def contrastive_loss(features: Tensor, codes: Tensor, biases: Tensor) -> Tensor:
+    """Hong and Yang's: among the batch, pick out those with one's answer and another bias value."""
     unit = functional.normalize(features.float(), dim=1)
     itself = torch.eye(len(unit), dtype=torch.bool, device=unit.device)
     log_chances = (unit @ unit.T / TEMPERATURE).masked_fill(itself, -1e4).log_softmax(1)
-    partners = (labels[:, None] == labels) & (biases[:, None] != biases).any(2)
-    each = -(log_chances * partners).sum(1) / partners.sum(1).clamp(min=1)
-    return each.sum() / partners.any(1).sum().clamp(min=1)
+    differ, losses = (biases[:, None] != biases).any(2), []
+    for own in codes.reshape(len(codes), -1).T:
+        partners = (own[:, None] == own) & (own >= 0) & differ
+        each = -(log_chances * partners).sum(1) / partners.sum(1).clamp(min=1)
+        losses.append(each.sum() / partners.any(1).sum().clamp(min=1))
+    return torch.stack(losses).mean()
 
 
 def mix_statistics(maps: Tensor, share: float) -> Tensor:

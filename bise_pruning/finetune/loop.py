@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from bise_pruning.errors import BiseError
 from bise_pruning.finetune.invariance import contrastive_loss, convolutions, features_into, mixing
@@ -13,6 +12,7 @@ from bise_pruning.finetune.sampling import Sampling
 from bise_pruning.finetune.worst_group import count_hits, moved, moves_after
 from bise_pruning.graph.calling import device_of, logits_of
 from bise_pruning.samples.indexed import Samples, draw
+from bise_pruning.samples.weights import GroupWeights
 from bise_pruning.settings import FinetuneSettings
 
 MAX_GRADIENT_NORM = 5.0
@@ -48,7 +48,8 @@ def finetune(
     picks a stretch of the schedule, for one round of a federation. With `follows_errors` the
     weights move towards the worst groups; in a federation, the server moves them.
     """
-    weights = sampling.weights.of(samples.labels, samples.biases)
+    weights = sampling.weights
+    chances = weights.of(samples.codes, samples.biases)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer: torch.optim.Optimizer
     if settings.optimizer == "adam":
@@ -60,7 +61,8 @@ def finetune(
     for step in range(settings.steps) if steps is None else steps:
         decay = (1 + math.cos(math.pi * step / settings.steps)) / 2
         optimizer.param_groups[0]["lr"] = settings.lr * decay
-        loss = _loss(model, head, samples, draw(weights, settings.batch_size), sampling, settings)
+        batch = samples.subset(draw(chances, settings.batch_size))
+        loss = _loss(model, head, batch, weights, sampling.offsets, settings)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
         optimizer.step()
@@ -69,7 +71,8 @@ def finetune(
         if follows_errors and moves_after(step + 1, settings.steps):
             hits = count_hits(model, samples, sampling.counts)
             emphasis = moved(emphasis, hits, sampling.counts, settings.group_lr)
-            weights = sampling.emphasised(emphasis).weights.of(samples.labels, samples.biases)
+            weights = sampling.emphasised(emphasis).weights
+            chances = weights.of(samples.codes, samples.biases)
 
     mean_loss = float(torch.stack(losses).mean())
     if not math.isfinite(mean_loss):
@@ -80,18 +83,19 @@ def finetune(
 def _loss(
     model: nn.Module,
     head: str,
-    samples: Samples,
-    indices: Tensor,
-    sampling: Sampling,
+    batch: Samples,
+    weights: GroupWeights,
+    offsets: Tensor,
     settings: FinetuneSettings,
 ) -> Tensor:
-    device = device_of(model)
-    labels, biases = samples.labels[indices].to(device), samples.biases[indices]
+    device, codes, biases = device_of(model), batch.codes, batch.biases
     with features_into(model.get_submodule(head)) as seen, mixing(model, settings.mix_statistics):
-        logits = logits_of(model, samples.inputs(indices, device))
+        logits = logits_of(model, batch.inputs(torch.arange(len(batch)), device), batch.target)
     if settings.logit_adjustment:
-        logits = logits + sampling.offsets[tuple(biases.T)].to(logits)
-    loss = functional.cross_entropy(logits, labels, label_smoothing=settings.label_smoothing)
+        logits = logits + offsets[tuple(biases.T)].to(logits)
+    losses = batch.target.losses(logits, batch.labels.to(device))
+    loss = (losses * weights.shares(codes, biases).to(device)).mean()
     if settings.contrast:
-        loss = loss + settings.contrast * contrastive_loss(seen[-1], labels, biases.to(device))
+        contrast = contrastive_loss(seen[-1], codes.to(device), biases.to(device))
+        loss = loss + settings.contrast * contrast
     return loss

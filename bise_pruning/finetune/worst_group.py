@@ -7,8 +7,9 @@ training samples: a rare group has few others, and validation data stays fit to 
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.graph.calling import device_of, logits_of
+from bise_pruning.graph.calling import evaluating
 from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.targets import UNKNOWN
 from bise_pruning.samples.weights import TINY_GROUP, count_groups
 
 MOVES = 20  # of the weights, in a fine-tuning with at least as many steps or rounds
@@ -23,19 +24,16 @@ def moves_after(done: int, total: int) -> bool:
     return done < total and done * MOVES // total > (done - 1) * MOVES // total
 
 
-@torch.no_grad()
 def count_hits(model: nn.Module, samples: Samples, counts: Tensor) -> Tensor:
-    """[2, *groups]: the right answers, and the samples asked. `counts` are of all the data."""
-    chances = SAMPLES_COUNTED / counts.count_nonzero() / counts[(samples.labels, *samples.biases.T)]
-    asked = samples.subset((torch.rand(len(samples)) < chances).nonzero()[:, 0])
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    answers = [logits_of(model, batch).argmax(1).cpu() for batch in asked.batches(device_of(model))]
-    for layer, mode in modes.items():
-        layer.training = mode
-    right = torch.cat([asked.labels[:0], *answers]) == asked.labels
-    hits = count_groups(asked.labels[right], asked.biases[right], counts.shape)
-    return torch.stack([hits, count_groups(asked.labels, asked.biases, counts.shape)])
+    """[2, *groups]: the right answers, and the answers asked. `counts` are of all the data."""
+    sizes = counts[(codes := samples.codes, *samples.biases.T[..., None])]
+    chances = (SAMPLES_COUNTED / counts.count_nonzero() / sizes).where(codes >= 0, 0).sum(1)
+    if not (asked := samples.subset((torch.rand(len(samples)) < chances).nonzero()[:, 0])):
+        return counts.new_zeros(2, *counts.shape, dtype=torch.long)
+    with evaluating(model):
+        right = asked.target.hits(asked.outputs_of(model), asked.labels)
+    tables = asked.codes.where(right, UNKNOWN), asked.codes
+    return torch.stack([count_groups(own, asked.biases, counts.shape) for own in tables])
 
 
 def moved(emphasis: Tensor, hits: Tensor, counts: Tensor, rate: float) -> Tensor:

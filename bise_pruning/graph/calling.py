@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bise_pruning.errors import BiseError
+from bise_pruning.samples.targets import CLASSES, Target
 
 Inputs = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
@@ -23,8 +24,9 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
     return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
 
 
-def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
-    return by_class(candidates(call(model, inputs))[0])
+def logits_of(model: nn.Module, inputs: Inputs, target: Target = CLASSES) -> Tensor:
+    """[batch, outputs]: a logit for each class or label, or the number."""
+    return target.shaped(candidates(call(model, inputs))[0])
 
 
 def candidates(output: Any) -> list[Tensor]:
@@ -33,13 +35,6 @@ def candidates(output: Any) -> list[Tensor]:
     if found := list(tensors_in(output if named is None else named)):
         return found
     raise BiseError("The model must return logits: a tensor, or an output with 'logits'.")
-
-
-def by_class(logits: Tensor) -> Tensor:
-    """A binary model's one logit z becomes (0, z), whose softmax is its sigmoid."""
-    if logits.shape[1:] not in ((), (1,)):
-        return logits
-    return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -77,6 +72,19 @@ def failure(error: BaseException) -> str:
         if name := names.get(module):
             return f"{said}, in the layer '{name}' ({type(module).__name__})"
     return said
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Calls that move no running statistics, and leave each layer in the mode it had."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""How a classifier ends: which of its outputs scores the classes, and which layer made it."""
+"""How a model ends: which of its outputs holds the answers, and which layer made it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.graph.calling import Inputs, by_class, call, candidates, fresh, tensors_in
+from bise_pruning.graph.calling import Inputs, call, candidates, fresh, tensors_in
 from bise_pruning.graph.copies import eval_copy
+from bise_pruning.samples.targets import CLASSES, Target
 
 _Calls = dict[str, list[tuple[Tensor, Tensor]]]  # each linear layer's inputs and outputs
 
@@ -20,11 +21,13 @@ class Ending:
     position: int  # among the tensors that the model returns
     layer: str | None  # the nn.Linear that yields the logits, if one does
     probabilities: bool  # a softmax or a sigmoid comes last
-    shape: torch.Size  # of the logits by class
+    shape: torch.Size  # [batch, outputs], if the model is fit for the target
+    target: Target = CLASSES
 
     def logits(self, output: Any) -> Tensor:
         scores = candidates(output)[self.position]
-        return by_class(scores.clamp(min=1e-30).log() if self.probabilities else scores)
+        scores = self.target.from_probabilities(scores) if self.probabilities else scores
+        return self.target.shaped(scores)
 
     @contextmanager
     def as_logits(self, model: nn.Module) -> Iterator[None]:
@@ -54,7 +57,11 @@ class _Reader:
 
 @torch.no_grad()
 def find_ending(
-    model: nn.Module, example: Inputs, head: str | None = None, classes: int | None = None
+    model: nn.Module,
+    example: Inputs,
+    head: str | None = None,
+    classes: int | None = None,
+    target: Target = CLASSES,
 ) -> Ending:
     """Of several outputs the first counts, unless `head`, `classes` or its use rules it out."""
     model, calls = eval_copy(model), _Calls()
@@ -63,7 +70,7 @@ def find_ending(
             layer.register_forward_hook(partial(_note, calls, name), with_kwargs=True)
     with torch.random.fork_rng([]):
         outputs = candidates(call(model, fresh(example)))
-    endings = [_ending(position, output, calls) for position, output in enumerate(outputs)]
+    endings = [_ending(place, output, calls, target) for place, output in enumerate(outputs)]
     features = [calls[ending.layer][0][0] for ending in endings if ending.layer is not None]
 
     def doubts(ending: Ending) -> tuple[bool, ...]:
@@ -81,19 +88,15 @@ def _note(calls: _Calls, name: str, layer: nn.Module, args: Any, kwargs: Any, ou
     calls.setdefault(name, []).append((x, y.clone()))
 
 
-def _ending(position: int, output: Tensor, calls: _Calls) -> Ending:
-    shape = by_class(output).shape
+def _ending(position: int, output: Tensor, calls: _Calls, target: Target) -> Ending:
+    shape = target.shaped(output).shape
     if not output.is_floating_point() or len(shape) != 2:
-        return Ending(position, None, False, shape)
+        return Ending(position, None, False, shape, target)
     for name, ((_, logits), *again) in reversed(calls.items()):
         if again or logits.shape != (len(output), output[0].numel()):
             continue
-        scores = output.reshape(logits.shape).float()
-        forms = [(logits, False), (logits.sigmoid(), True)]
-        if logits.shape[1] > 1:
-            forms += [(logits.log_softmax(1), False), (logits.softmax(1), True)]
-        for form, probabilities in forms:
-            if torch.allclose(scores, form.float(), atol=1e-7):
-                return Ending(position, name, probabilities, shape)
+        for form, probabilities in target.endings(logits):
+            if torch.allclose(output.reshape(logits.shape).float(), form.float(), atol=1e-7):
+                return Ending(position, name, probabilities, shape, target)
     adds_up = output.shape == shape and bool((output.sum(1) - 1).abs().max() < 1e-5)
-    return Ending(position, None, adds_up and bool(output.min() >= 0), shape)
+    return Ending(position, None, adds_up and bool(output.min() >= 0), shape, target)

@@ -10,6 +10,7 @@ from bise_pruning.graph.calling import Inputs, device_of, logits_of, tensors_in
 from bise_pruning.graph.copies import eval_copy
 from bise_pruning.graph.structure import Structure
 from bise_pruning.graph.widths import widths_of
+from bise_pruning.samples.targets import CLASSES, Target
 
 
 def straight_through(open_: Tensor, logits: Tensor, tau: float) -> Tensor:
@@ -46,11 +47,13 @@ class GatedModel:
         head.register_forward_pre_hook(self._keep_features, with_kwargs=True)
         self.feature_size, _ = widths[head]
 
-    def __call__(self, inputs: Inputs, gates: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, inputs: Inputs, gates: Tensor, target: Target = CLASSES
+    ) -> tuple[Tensor, Tensor]:
         """Logits and the head's gated input. `gates` is [units], or [batch, units]."""
         gates, self._rows = torch.atleast_2d(gates), len(next(tensors_in(inputs)))
         self._gates = torch.cat([gates, gates.new_ones(len(gates), 1)], dim=1)
-        return logits_of(self.model, inputs), self._features
+        return logits_of(self.model, inputs, target), self._features
 
     def _gate(self, units: Tensor, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         x = next(tensors_in([args, kwargs]))

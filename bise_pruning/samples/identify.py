@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from bise_pruning.graph.calling import device_of, logits_of
 from bise_pruning.graph.copies import clone
@@ -24,17 +23,16 @@ def train_identifier(
     batches = torch.randperm(len(samples)).split(batch_size)
     for indices in progress.over("Learning the shortcut", batches):
         if len(indices) > 1:  # BatchNorm cannot train on one sample
-            logits = logits_of(identifier, samples.inputs(indices, device))
-            functional.cross_entropy(logits, samples.labels[indices].to(device)).backward()
+            logits = logits_of(identifier, samples.inputs(indices, device), samples.target)
+            samples.target.loss(logits, samples.labels[indices].to(device)).backward()
             optimizer.step()
             optimizer.zero_grad()
     identifier.eval()
     return identifier
 
 
-@torch.no_grad()
 def predicted_biases(identifier: nn.Module, samples: Samples) -> Tensor:
     """The identifier's predictions, as one bias column."""
-    batches = samples.batches(device_of(identifier))
-    predictions = [logits_of(identifier, inputs).argmax(dim=1).cpu() for inputs in batches]
-    return torch.cat([torch.empty(0, dtype=torch.long), *predictions]).unsqueeze(1)
+    if not len(samples):
+        return torch.empty(0, 1, dtype=torch.long)
+    return samples.target.stand_in(samples.outputs_of(identifier))

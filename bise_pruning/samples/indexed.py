@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from bise_pruning.graph.calling import Inputs, map_inputs
+from bise_pruning.graph.calling import Inputs, device_of, logits_of, map_inputs
 from bise_pruning.samples.rows import read_rows
 from bise_pruning.samples.targets import CLASSES, Target
 
@@ -43,6 +43,12 @@ class Samples:
             size = min(size, max(2, MAX_BATCH_VALUES // first.numel()))
         for indices in in_batches(torch.arange(len(self)), size):
             yield self.inputs(indices, device)
+
+    @torch.no_grad()
+    def outputs_of(self, model: nn.Module) -> Tensor:
+        """[samples, outputs], on the CPU. There must be a sample."""
+        batches = self.batches(device_of(model))
+        return torch.cat([logits_of(model, batch, self.target).float().cpu() for batch in batches])
 
     def subset(self, rows: Tensor) -> "Samples":
         labels, biases = self.labels[rows], self.biases[rows]

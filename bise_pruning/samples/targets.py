@@ -32,6 +32,25 @@ class Target(ABC):
     def guesses(self, outputs: Tensor) -> Tensor:
         """The codes that the outputs stand for."""
 
+    def stand_in(self, outputs: Tensor) -> Tensor:
+        """[rows, 1]: the one code that says most about a row, to serve as its bias value."""
+        return self.guesses(outputs)
+
+    def tables(self, counts: Tensor) -> Sequence[Tensor]:
+        """A table of groups, cut into one for each answer."""
+        return [counts]
+
+    def shaped(self, outputs: Tensor) -> Tensor:
+        """[rows, outputs], from what a model returns."""
+        return outputs[:, None] if outputs.dim() == 1 else outputs
+
+    def endings(self, outputs: Tensor) -> list[tuple[Tensor, bool]]:
+        """What a model may return in place of its head's outputs, and if that is probabilities."""
+        return [(outputs, False)]
+
+    def from_probabilities(self, probabilities: Tensor) -> Tensor:
+        return probabilities.logit(1e-7)
+
     def offsets(self, counts: Tensor) -> Tensor:
         """From [codes, ...] counts, the [outputs, ...] that would answer with those rates."""
         return counts.new_zeros(1, *counts.shape[1:])
@@ -56,6 +75,21 @@ class Classes(Target):
     def guesses(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1, keepdim=True)
 
+    def shaped(self, outputs: Tensor) -> Tensor:
+        """A binary model's one logit z becomes (0, z), whose softmax is its sigmoid."""
+        if outputs.shape[1:] not in ((), (1,)):
+            return outputs
+        return functional.pad(outputs.reshape(-1, 1), (1, 0))
+
+    def endings(self, outputs: Tensor) -> list[tuple[Tensor, bool]]:
+        forms = [(outputs, False), (outputs.sigmoid(), True)]
+        if outputs.shape[1] > 1:
+            forms += [(outputs.log_softmax(1), False), (outputs.softmax(1), True)]
+        return forms
+
+    def from_probabilities(self, probabilities: Tensor) -> Tensor:
+        return probabilities.clamp(min=1e-30).log()
+
     def offsets(self, counts: Tensor) -> Tensor:
         return (counts / counts.sum(0)).log()
 
@@ -79,6 +113,16 @@ class Labels(Target):
     def guesses(self, outputs: Tensor) -> Tensor:
         return 2 * torch.arange(outputs.shape[1], device=outputs.device) + (outputs > 0)
 
+    def stand_in(self, outputs: Tensor) -> Tensor:
+        """The guess for the likeliest label. All guesses together would make too many groups."""
+        return self.guesses(outputs).gather(1, outputs.argmax(1, keepdim=True))
+
+    def tables(self, counts: Tensor) -> Sequence[Tensor]:
+        return counts.split(2)
+
+    def endings(self, outputs: Tensor) -> list[tuple[Tensor, bool]]:
+        return [(outputs, False), (outputs.sigmoid(), True)]
+
     def offsets(self, counts: Tensor) -> Tensor:
         return (counts[1::2] / counts[::2]).log()
 
@@ -91,9 +135,8 @@ class Number(Target):
         self.edges, self.spread = list(edges), spread
 
     def codes(self, labels: Tensor) -> Tensor:
-        return torch.bucketize(labels.contiguous(), labels.new_tensor(self.edges), right=True)[
-            :, None
-        ]
+        edges = labels.new_tensor(self.edges)
+        return torch.bucketize(labels.contiguous(), edges, right=True)[:, None]
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return ((outputs - labels[:, None].to(outputs)) / self.spread).square() / 2

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bise_pruning.errors import BiseError
+from bise_pruning.samples.targets import CLASSES, Target
 from bise_pruning.settings import Weighting
 
 MAX_GROUPS = 1_000_000
@@ -59,23 +60,29 @@ class GroupWeights:
     conflicts: list[Tensor]  # for each bias, [labels, values]
 
     @classmethod
-    def from_counts(cls, counts: Tensor, weighting: Weighting = "group") -> "GroupWeights":
+    def from_counts(
+        cls, counts: Tensor, weighting: Weighting = "group", target: Target = CLASSES
+    ) -> "GroupWeights":
         """For BISE, which needs samples that go against the shortcut."""
-        weights = cls.of_any(counts, weighting)
+        weights = cls.of_any(counts, weighting, target)
         for bias, cells in enumerate(weights.conflicts):
             _require_usable(against_labels(counts, bias), cells, bias, len(weights.conflicts))
         return weights
 
     @classmethod
-    def of_any(cls, counts: Tensor, weighting: Weighting = "group") -> "GroupWeights":
-        conflicts = [conflicting_cells(counts, bias) for bias in range(counts.dim() - 1)]
-        if weighting == "group":
-            table = _group_weights(counts.double())
-        elif weighting == "aligned":
-            table = _aligned_weights(counts.double(), conflicts)
-        else:
-            table = torch.ones(counts.shape)
-        return cls(table.float(), conflicts)
+    def of_any(
+        cls, counts: Tensor, weighting: Weighting = "group", target: Target = CLASSES
+    ) -> "GroupWeights":
+        tables, conflicts = [], []
+        for own in target.tables(counts):
+            conflicts.append([conflicting_cells(own, bias) for bias in range(own.dim() - 1)])
+            if weighting == "none" or not own.any():
+                tables.append(torch.ones(own.shape))
+            elif weighting == "group":
+                tables.append(_group_weights(own.double()).float())
+            else:
+                tables.append(_aligned_weights(own.double(), conflicts[-1]).float())
+        return cls(torch.cat(tables), [torch.cat(cells) for cells in zip(*conflicts, strict=True)])
 
     def of_answers(self, codes: Tensor, biases: Tensor) -> Tensor:
         """[samples, answers]; zero for an unknown one."""
@@ -85,6 +92,11 @@ class GroupWeights:
     def of(self, codes: Tensor, biases: Tensor) -> Tensor:
         """Each sample's weight: the mean over its answers."""
         return self.of_answers(codes, biases).mean(1)
+
+    def shares(self, codes: Tensor, biases: Tensor) -> Tensor:
+        """Each answer's factor in the loss, with a mean of 1, for samples drawn by their weight."""
+        weights = self.of_answers(codes, biases)
+        return (weights / weights.mean(1, keepdim=True)).nan_to_num()
 
     def conflicting(self, codes: Tensor, biases: Tensor) -> Tensor:
         """[samples, biases], true where any answer of a sample goes against that bias."""

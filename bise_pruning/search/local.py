@@ -8,7 +8,7 @@ from bise_pruning.graph.gates import GatedModel, straight_through
 from bise_pruning.samples.indexed import Samples, draw, in_batches
 from bise_pruning.samples.weights import GroupWeights
 from bise_pruning.search.masks import Masks
-from bise_pruning.search.objective import mutual_information, weighted_cross_entropy
+from bise_pruning.search.objective import mutual_information
 
 # With the sampled schedule, the probes first train on this many draws, in small batches.
 PROBE_SAMPLES, PROBE_BATCH = 1024, 100
@@ -31,14 +31,15 @@ class LocalSource:
             samples = samples.subset(order[: max(1, len(samples) * limit // total)])
         self.gated, self.masks, self.samples, self.weights = gated, masks, samples, weights
         self.settings, self.structure = masks.settings, gated.structure
-        self.sample_weights = weights.of(samples.labels, samples.biases)
+        self.codes, self.target = samples.codes, samples.target
+        self.sample_weights = weights.of(self.codes, samples.biases)
         self.validation, self.samples_processed = validation, 0
 
     def backward(self, indices: Tensor, loss_weights: Tensor, tau: float) -> float:
         """The mask step's loss on one batch; leaves gradients on the logits and the probes."""
         device, logits = self.gated.device, self.masks.logits
         labels, biases = self.samples.labels[indices], self.samples.biases[indices]
-        conflicting = self.weights.conflicting(labels, biases).to(device)
+        conflicting = self.weights.conflicting(self.codes[indices], biases).to(device)
         labels, biases = labels.to(device), biases.to(device)
         if self.settings.gates == "random":
             chances = torch.sigmoid(logits.detach() / tau)
@@ -47,8 +48,8 @@ class LocalSource:
             open_ = self.mask()
 
         inputs = self.samples.inputs(indices, device)
-        output, features = self.gated(inputs, straight_through(open_, logits, tau))
-        loss = weighted_cross_entropy(output, labels, loss_weights.to(device))
+        output, features = self.gated(inputs, straight_through(open_, logits, tau), self.target)
+        loss = (self.target.losses(output, labels) * loss_weights.to(device)).mean()
         features = features.float()
         if self.settings.gamma > 0:
             for probe, bias, rows in zip(self.masks.probes, biases.T, conflicting.T, strict=True):
@@ -62,14 +63,16 @@ class LocalSource:
     def gradient(self, round_: int, batch_size: int | None = None) -> float:
         """Drawing by weight gives the weighted loss's expected gradient, with less noise."""
         indices = draw(self.sample_weights, batch_size or self.settings.batch_size)
-        return self.backward(indices, torch.ones(()), self.settings.tau(round_))
+        shares = self.weights.shares(self.codes[indices], self.samples.biases[indices])
+        return self.backward(indices, shares, self.settings.tau(round_))
 
     def epoch(self, round_: int) -> float:
         """One weighted pass over the data; returns its mean loss."""
         batches = in_batches(torch.randperm(len(self.samples)), self.settings.batch_size)
         total = 0.0
         for indices in batches:
-            total += self.backward(indices, self.sample_weights[indices], self.settings.tau(round_))
+            weights = self.weights.of_answers(self.codes[indices], self.samples.biases[indices])
+            total += self.backward(indices, weights, self.settings.tau(round_))
             self.masks.step(total_steps=len(batches) * self.settings.epochs)
         return total / len(batches)
 
@@ -92,12 +95,12 @@ class LocalSource:
         return hits / total if total else 0.0
 
     def weighted_hits(self) -> tuple[float, float]:
-        """The weight of the validation samples that the masks get right, and that of all."""
+        """The weight of the validation answers that the masks get right, and that of all."""
         if not (validation := self.validation):
             return 0.0, 0.0
-        correct = self._infer(validation)[0].argmax(dim=1).cpu() == validation.labels
-        weights = self.weights.of(validation.labels, validation.biases)
-        weights = weights if self.settings.weigh_validation else torch.ones_like(weights)
+        correct = self.target.hits(self._infer(validation)[0].cpu(), validation.labels)
+        weights = self.weights.of_answers(validation.codes, validation.biases)
+        weights = weights if self.settings.weigh_validation else (validation.codes >= 0).float()
         return float(weights[correct].sum()), float(weights.sum())
 
     def mask(self) -> Tensor:
@@ -111,5 +114,5 @@ class LocalSource:
     def _infer(self, samples: Samples) -> tuple[Tensor, Tensor]:
         mask = self.mask()
         batches = samples.batches(self.gated.device, self.settings.batch_size)
-        outputs, features = zip(*(self.gated(inputs, mask) for inputs in batches), strict=True)
+        outputs, features = zip(*(self.gated(x, mask, self.target) for x in batches), strict=True)
         return torch.cat(outputs), torch.cat(features).float()

@@ -1,14 +1,10 @@
-"""BISE's two loss terms."""
+"""How much a probe can tell of the bias."""
 
 import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-
-def weighted_cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    return (functional.cross_entropy(logits, labels, reduction="none") * weights).mean()
 
 
 def mutual_information(probe_logits: Tensor, bias: Tensor) -> Tensor:

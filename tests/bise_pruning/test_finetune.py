@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from bise_pruning import BiseError, FinetuneSettings, extract, invariance, worst_group
+from bise_pruning import BiseError, FinetuneSettings, extract
+from bise_pruning.finetune import invariance, worst_group
 from bise_pruning.finetune.loop import finetune
 from bise_pruning.finetune.sampling import Sampling
 from bise_pruning.samples.indexed import Samples
