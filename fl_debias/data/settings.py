@@ -104,6 +104,8 @@ class DataSettings(Settings):
     CIFAR."""
     tokenizer: str | None = None
     """A transformers tokenizer; by default the model's. Without one, texts are bags of words."""
+    backbone: str | None = None
+    """The frozen model that turns images or texts into features. It follows `model.pretrained`."""
     max_tokens: int = Field(default=128, ge=4, le=4096)
     """Longer texts are cut, for transformers."""
     share: float = Field(default=1.0, gt=0, le=1)
