@@ -1,15 +1,41 @@
 """Field types shared by the settings models, which live beside the code they steer."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator
 
 from bise_pruning.settings import Settings
+from fl_debias.base.supplied import supplied
 
-__all__ = ["AbsolutePath", "Listed", "Settings", "did_you_mean", "one_of"]
+__all__ = ["AbsolutePath", "Flat", "Holder", "Listed", "Settings", "did_you_mean", "one_of"]
+
+Flat = dict[str, Any]  # settings by their dotted keys
+
+
+@dataclass(frozen=True, eq=False)
+class _Held:
+    """Compared by identity, which a DataFrame is not."""
+
+    thing: Any
+
+
+class Holder(Settings):
+    """Settings that can carry an object in memory along. It is never stored or sent."""
+
+    _held: _Held | None = None
+
+    def holding(self, thing: Any) -> Self:
+        copy = self.model_copy()
+        copy._held = None if thing is None else _Held(thing)
+        return copy
+
+    def held(self, argument: str) -> Any:
+        """`argument` is the name under which Python's callers pass it."""
+        return supplied(argument) if self._held is None else self._held.thing
 
 
 def _as_list(value: Any) -> Any:
@@ -37,3 +63,22 @@ def one_of(name: str, choices: Iterable[str]) -> str:
     if name not in (choices := list(choices)):
         raise ValueError(f"'{name}' is unknown. {did_you_mean(name, choices)}")
     return name
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def nest(flat: Flat) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, leaf = key.split(".")
+        place = nested
+        for name in sections:
+            place = place.setdefault(name, {})
+        place[leaf] = value
+    return nested

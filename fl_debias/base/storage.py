@@ -7,9 +7,10 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from fl_debias.base.errors import RunError
 if TYPE_CHECKING:  # a service that only keeps processes running has no use for torch
     from fl_debias.base.tensors import Tensors
 
-FORMAT = 1
+FORMAT = 2
 Json = dict[str, Any]
 _FEW_FILES = 8
 _unsynced: ContextVar[list[Path] | None] = ContextVar("unsynced", default=None)
@@ -38,7 +39,8 @@ def write_bytes(path: Path, content: bytes, private: bool = False, durable: bool
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     mode = 0o600 if private else 0o666
     try:
-        if not path.parent.is_dir():
+        made = list(takewhile(lambda folder: not folder.is_dir(), path.parents))
+        if made:
             path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb", opener=lambda at, flags: os.open(at, flags, mode)) as file:
             file.write(content)
@@ -46,10 +48,23 @@ def write_bytes(path: Path, content: bytes, private: bool = False, durable: bool
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
+        if durable:  # a name is on the disk only once its folder is
+            sync([own.parent for own in (path, *made)])
     except OSError as error:
         if os.path.exists(partial):
             partial.unlink()
         raise RunError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def make_private_folder(path: Path) -> None:
+    """Make it, or close one that is there, so that only its owner can enter it."""
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        if path.stat().st_uid == os.geteuid():
+            with suppress(PermissionError):  # a disk such as a FAT one has no owners
+                path.chmod(0o700)
+    except OSError as error:
+        raise RunError(f"Cannot make {path}: {error.strerror}.") from error
 
 
 def write_json(path: Path, fields: Json, durable: bool = True) -> None:
@@ -72,14 +87,17 @@ def write_tensors(
     durable: bool = True,
 ) -> None:
     """A file that nothing relies on until `syncing_once` ends `may_wait` for that."""
-    from safetensors.torch import save
-
-    header = json.dumps({"format": FORMAT} | (fields or {}))
-    packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
     waiting = _unsynced.get() if may_wait else None
-    write_bytes(path, save(packed, {"fl_debias": header}), durable=durable and waiting is None)
+    write_bytes(path, packed(tensors, fields or {}), durable=durable and waiting is None)
     if waiting is not None:
         waiting.append(path)
+
+
+def packed(tensors: "Tensors", fields: Json) -> bytes:
+    from safetensors.torch import save
+
+    header = {"fl_debias": json.dumps({"format": FORMAT} | fields)}
+    return save({name: tensor.contiguous() for name, tensor in tensors.items()}, header)
 
 
 @contextmanager
@@ -91,18 +109,20 @@ def syncing_once() -> Iterator[None]:
     finally:
         _unsynced.reset(token)
     try:
-        _sync(paths)
+        # Linux can sync a whole file system at once, but then also waits for others' files.
+        if len(paths) > _FEW_FILES and sys.platform == "linux":
+            sync(paths[:1], _sync_file_system)
+        else:
+            sync([*paths, *{folder for path in paths for folder in path.parents[:2]}])
     except OSError as error:
         raise RunError(f"Cannot write {paths[0]}: {error.strerror}.") from error
 
 
-def _sync(paths: Sequence[Path]) -> None:
-    """Linux can sync a whole file system at once, but then also waits for others' files."""
-    at_once = len(paths) > _FEW_FILES and sys.platform == "linux"
-    for path in paths[:1] if at_once else [*paths, *{path.parent for path in paths}]:
+def sync(paths: Sequence[Path], how: Callable[[int], None] | None = None) -> None:
+    for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            (_sync_file_system if at_once else os.fsync)(descriptor)
+            (how or os.fsync)(descriptor)
         finally:
             os.close(descriptor)
 
@@ -117,7 +137,7 @@ def read_tensors(path: Path) -> tuple["Tensors", Json]:
         with safetensors.safe_open(path, "pt") as file:
             fields = _checked(json.loads((file.metadata() or {})["fl_debias"]), path)
             return {name: file.get_tensor(name).clone() for name in file.keys()}, fields  # noqa: SIM118
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise UnreadableFile(f"Cannot read {path}: {error}") from error
 
 

@@ -73,7 +73,7 @@ class Run:
 
     def __init__(self, path: Where, *, data: Any = None, model: nn.Module | None = None) -> None:
         self._folder, self._data, self._model = RunFolder.open(Path(path)), data, model
-        self.path = self._folder.path
+        self.path = self._folder.origin
 
     @property
     def summary(self) -> Json:

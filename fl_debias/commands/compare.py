@@ -73,7 +73,9 @@ def run_grid(cells: Sequence[Cell], out: Path, console: Console) -> dict[str, st
             if RunFolder(path).config_file.exists():
                 flat = to_flat(cell.config)
                 operational = {key: flat[key] for key in OPERATIONAL if key in flat}
-                runs.resume(RunFolder(path), operational | {"rounds": cell.config.rounds}, console)
+                runs.resume(
+                    RunFolder.open(path), operational | {"rounds": cell.config.rounds}, console
+                )
             else:
                 runs.start(cell.config, path, console)
         except (RunError, UserError) as error:
@@ -104,7 +106,7 @@ def _require_compatible(cells: Sequence[Cell], out: Path) -> None:
     if not (out / "grid.json").exists():
         RunFolder.require_vacant(out)
     for cell in cells:
-        if (folder := RunFolder(cell.folder(out))).config_file.exists():
+        if (folder := RunFolder.at(cell.folder(out))).config_file.exists():
             stored = to_flat(folder.config())
             for key, value in to_flat(cell.config).items():
                 is_settled_later = key in ("clients", "sites") and not value

@@ -25,6 +25,7 @@ def rebuild(paths: Sequence[Path], out: Path | None, console: Console) -> None:
     if not any(map(_is_complete, runs)):
         raise UserError("No run there is finished. Use `fl-debias resume` first.")
     for run in filter(_is_complete, runs):
+        run.require_writable()
         write_report(run, run.summary())
     if len(runs) == 1 and out is None:
         print_summary(console, runs[0])
@@ -50,5 +51,5 @@ def _is_complete(run: RunFolder) -> bool:
 def _runs_in(path: Path) -> list[RunFolder]:
     for pattern in ("config.yaml", "*/config.yaml", "*/*/config.yaml"):
         if found := sorted(path.glob(pattern)):
-            return [RunFolder(file.parent) for file in found]
+            return [RunFolder.open(file.parent) for file in found]
     raise UserError(f"{path} holds no run.")

@@ -12,7 +12,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.commands.apps import APP
 from fl_debias.config.layers import Flat, presets, read_preset
 from fl_debias.config.model import OPERATIONAL, Config
-from fl_debias.config.resolve import combine, to_flat
+from fl_debias.config.resolve import combine, require_settings, to_flat
 from fl_debias.data.dataset import Schema
 from fl_debias.debiasing.stages import GLOBAL
 from fl_debias.folders.run import RunFolder
@@ -155,6 +155,7 @@ def _check_again(folder: RunFolder, config: Config) -> None:
 
 
 def _changed(stored: Flat, overrides: Flat, command: str, allowed: tuple[str, ...]) -> Config:
+    require_settings(overrides)
     config = combine(stored, overrides)
     for key in overrides:
         if not key.startswith((*allowed, *OPERATIONAL)):
@@ -165,6 +166,8 @@ def _changed(stored: Flat, overrides: Flat, command: str, allowed: tuple[str, ..
 
 @contextmanager
 def _claimed(folder: RunFolder) -> Iterator[None]:
+    folder.require_writable()
+    storage.make_private_folder(folder.path)
     with folder.lock("launcher"):
         with folder.lock("server", patience=15):  # a killed launcher's server soon follows it
             pass

@@ -4,20 +4,19 @@ Values stay text until their field's type reads them, so `1e-3` is a number and 
 `no` is not a boolean.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.settings import did_you_mean
+from fl_debias.base.settings import Flat, did_you_mean, flatten, nest
 from fl_debias.base.storage import FORMAT
 from fl_debias.base.textfiles import read_text
-from fl_debias.config.released import ADDED_SETTINGS
+from fl_debias.migration.settings import upgraded
 
-Flat = dict[str, Any]
+__all__ = ["Flat", "flatten", "nest"]
 
 _PRESETS = files("fl_debias") / "presets"
 _MAX_BYTES = 1 << 20
@@ -41,11 +40,26 @@ def read_preset(name: str) -> Flat:
 
 
 def read_file(path: Path) -> tuple[Flat, Flat]:
-    """Its settings; and, if the product wrote it, the values of those that came after it."""
+    """Its settings; and, if a run wrote it, that run's state."""
     settings = _parse(read_text(path, _MAX_BYTES), str(path))
+    if _format(settings, path) < FORMAT:
+        return upgraded(settings)
+    state = {key: settings.pop(key) for key in list(settings) if key.startswith("state.")}
+    settings.pop("format", None)
+    return settings, {key.removeprefix("state."): value for key, value in state.items()}
+
+
+def format_of(path: Path) -> int:
+    return _format(_parse(read_text(path, _MAX_BYTES), str(path)), path)
+
+
+def _format(settings: Flat, path: Path) -> int:
     if (version := settings.get("format", str(FORMAT))) not in map(str, range(1, FORMAT + 1)):
-        raise UserError(f"{path} has format {version}; upgrade fl-debias to read it.")
-    return settings, dict(ADDED_SETTINGS) if settings.pop("format", None) else {}
+        raise UserError(
+            f"{path} has format {version}, and this fl-debias reads up to format {FORMAT}; "
+            "upgrade fl-debias to read it."
+        )
+    return int(version)
 
 
 def read_overrides(words: Iterable[str]) -> Flat:
@@ -56,25 +70,6 @@ def read_overrides(words: Iterable[str]) -> Flat:
             raise UserError(f"'{word}' is not of the form KEY=VALUE.")
         settings[key.strip()] = None if value.strip() in _NULLS else value.strip()
     return settings
-
-
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in nested.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def nest(flat: Flat) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, leaf = key.split(".")
-        place = nested
-        for name in sections:
-            place = place.setdefault(name, {})
-        place[leaf] = value
-    return nested
 
 
 def _parse(text: str, source: str) -> Flat:

@@ -18,6 +18,12 @@ from fl_debias.scores.choice import Goal
 
 # These steer the machinery, and may differ from one sitting of a run to the next.
 OPERATIONAL = ("engine", "workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
+# What a run records for itself. Each stands for its section too, and no user sets it.
+STATE = ("data.in_memory", "data.columns", "data.rules", "train.past_rates")
+
+
+def is_state(key: str) -> bool:
+    return f"{key}.".startswith(tuple(f"{name}." for name in STATE))
 
 
 class Config(Settings):
@@ -25,8 +31,8 @@ class Config(Settings):
     """In a file: the preset to start from."""
     seed: int = Field(default=0, ge=0)
     """Fixes the data, the partition, the initial weights and every batch."""
-    rounds: int = Field(default=20, ge=1, le=1_000_000)
-    """Training rounds."""
+    rounds: int = Field(default=20, ge=0, le=1_000_000)
+    """Training rounds. With 0, the model that was passed in is the global model."""
     clients: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)
     """By default as many as the data or the partition file names, or else 5."""
     participation: float = Field(default=1.0, gt=0, le=1)

@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from fl_debias.algorithms.registry import ALGORITHMS
-from fl_debias.config.model import Config
+from fl_debias.config.model import Config, is_state
 
 _INTRODUCTION = """\
 # Settings
@@ -43,6 +43,8 @@ def _section(title: str, model: type[BaseModel], prefix: str) -> Iterator[str]:
     yield _HEADER.format(title)
     nested = {}
     for name, field in model.model_fields.items():
+        if is_state(prefix + name):
+            continue
         if isinstance(field.default, BaseModel):
             nested[f"{prefix}{name}"] = type(field.default)
             continue

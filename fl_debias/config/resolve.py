@@ -17,7 +17,7 @@ from fl_debias.base.supplied import is_supplied
 from fl_debias.config import layers
 from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
-from fl_debias.config.model import Config
+from fl_debias.config.model import Config, is_state
 from fl_debias.config.private import private_defaults, require_private_form
 from fl_debias.data.effect import NO_IMAGES
 from fl_debias.data.own.recognise import recognise
@@ -41,7 +41,9 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
     """`experiment` names a preset or a YAML file. With neither, and no data, it is the demo."""
     path = Path(experiment or "")
     is_file = path.suffix.lower() in (".yaml", ".yml") or path.is_file()
-    from_file, added = layers.read_file(path) if is_file else ({}, {})
+    from_file, state = layers.read_file(path) if is_file else ({}, {})
+    state.pop("data.columns", None)  # they are found in the data again
+    require_settings(from_file | overrides)
     overrides = dict(overrides)
     preset = overrides.pop("preset", from_file.pop("preset", None) if is_file else experiment)
     if is_supplied("data"):
@@ -51,8 +53,8 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
             )
         for key in ("data.path", "data.in_memory"):
             from_file.pop(key, None)
-            added.pop(key, None)
-    base = _starting_point(preset, added | from_file | overrides) | added
+            state.pop(key, None)
+    base = _starting_point(preset, state | from_file | overrides) | state
     base = private_defaults(base, from_file | overrides)
 
     # An override may silence a file's value, unless that value never had an effect.
@@ -64,6 +66,11 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
             if unused.key in overrides or _is_refused(base, from_file, unused.key):
                 raise
             del given[unused.key]
+
+
+def require_settings(given: Flat) -> None:
+    for key in filter(is_state, given):
+        raise UserError(f"'{key}' is not a setting: a run records it for itself.")
 
 
 def combine(base: Flat, given: Flat) -> Config:
@@ -102,7 +109,9 @@ def to_flat(config: Config) -> Flat:
 
 
 def to_yaml(config: Config) -> str:
-    document = {"format": FORMAT} | layers.nest(to_flat(config))
+    flat = to_flat(config)
+    state = {key: flat.pop(key) for key in list(filter(is_state, flat))}
+    document = {"format": FORMAT} | layers.nest(flat) | {"state": state}
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
@@ -194,8 +203,9 @@ def _settle_algorithm(flat: Flat, base: Flat, given: Flat) -> None:
             continue
         if any(key in keys_of(other.settings_type, "algorithm.") for other in ALGORITHMS.values()):
             raise UnusedSetting(key, f"algorithm.name is {name}")
-        same_leaf = [k for k in known if k.endswith(f".{key}") or k.startswith(f"{key}.")]
-        hint = f"Did you mean '{same_leaf[0]}'?" if same_leaf else did_you_mean(key, known)
+        offered = [k for k in known if not is_state(k)]
+        same_leaf = [k for k in offered if k.endswith(f".{key}") or k.startswith(f"{key}.")]
+        hint = f"Did you mean '{same_leaf[0]}'?" if same_leaf else did_you_mean(key, offered)
         raise UserError(f"The setting '{key}' is unknown. {hint}")
 
     values = layers.nest({key: flat[key] for key in own & flat.keys()}).get("algorithm", {})

@@ -1,5 +1,6 @@
 """The run folder: where each file lives, and how it is opened, locked and archived."""
 
+import os
 import re
 import shutil
 import time
@@ -13,11 +14,12 @@ from filelock import FileLock, Timeout
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import Json
-from fl_debias.config.layers import read_file
+from fl_debias.config.layers import format_of, read_file
 from fl_debias.config.model import Config
 from fl_debias.config.resolve import combine, to_yaml
 from fl_debias.debiasing.stages import GLOBAL, stored_stages
 from fl_debias.folders.metrics_log import MetricsLog
+from fl_debias.migration.runs import upgraded
 
 TRAINING_PHASES = ("warm-up", "train")
 
@@ -25,6 +27,7 @@ TRAINING_PHASES = ("warm-up", "train")
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
+        self.origin = self.path  # differs where `path` is a passing copy, which is only read
         self.config_file = self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -47,7 +50,7 @@ class RunFolder:
         folder = cls(path)
         cls.require_vacant(path)
         try:
-            folder.path.mkdir(parents=True, exist_ok=True)
+            storage.make_private_folder(folder.path)
             with folder.lock():
                 cls.require_vacant(path)
                 folder.write_config(config)
@@ -57,10 +60,22 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        folder = cls(path)
-        if not folder.config_file.is_file():
+        if not cls(path).config_file.is_file():
             raise UserError(f"{path} is not a run folder: it has no config.yaml.")
+        return cls.at(path)
+
+    @classmethod
+    def at(cls, path: Path) -> "RunFolder":
+        """In today's format. It need not be there yet."""
+        folder = cls(path)
+        if folder.config_file.is_file() and format_of(folder.config_file) < storage.FORMAT:
+            folder, origin = cls(upgraded(folder.path)), folder.path
+            folder.origin = origin
         return folder
+
+    def require_writable(self) -> None:
+        if self.path != self.origin or not os.access(self.path, os.W_OK):
+            raise UserError(f"{self.origin} is read-only, or in use by a run that is still going.")
 
     @classmethod
     def require_vacant(cls, path: Path) -> None:
@@ -108,8 +123,8 @@ class RunFolder:
         return str(storage.read_json(path)["identity"])
 
     def config(self) -> Config:
-        stored, added = read_file(self.config_file)
-        return combine(added | stored, {})
+        settings, state = read_file(self.config_file)
+        return combine(state | settings, {})
 
     def write_config(self, config: Config) -> None:
         storage.write_bytes(self.config_file, to_yaml(config).encode())

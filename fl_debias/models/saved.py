@@ -39,5 +39,4 @@ class SavedModel:
 
     def build(self) -> SplitModel:
         model = cut(build_model(self.settings, self.schema, 0, with_weights=False), self.plan)
-        # The first release kept torch.compile's wrapper, and its name in the keys.
-        return restored(model, {k.replace("._orig_mod.", "."): v for k, v in self.weights.items()})
+        return restored(model, self.weights)

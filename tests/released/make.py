@@ -1,4 +1,4 @@
-"""How format-1/ was made. It runs only on commit 975df7b, with that checkout on PYTHONPATH:
+"""How 975df7b/ was made. It runs only on commit 975df7b, with that checkout on PYTHONPATH:
 
 python make.py FOLDER
 """

@@ -36,7 +36,7 @@ def extraction():
         "3",
         validation=data,
         settings=SearchSettings(steps=10),
-        finetune=FinetuneSettings(steps=3, batch_size=8, optimizer="adam", label_smoothing=0.1),
+        finetune=FinetuneSettings(steps=3, batch_size=8, optimizer="adam"),
         identifier=None,
         seed=1,
         gamma=2,

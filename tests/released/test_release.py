@@ -12,11 +12,11 @@ import yaml
 from fl_debias import cli, load_model
 from fl_debias.config.layers import flatten
 from fl_debias.config.model import Config
-from fl_debias.config.released import ADDED_SETTINGS
 from fl_debias.config.resolve import keys_of, resolve, to_flat
 from fl_debias.folders.checkpoints import Checkpoints
 from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 from fl_debias.folders.run import RunFolder
+from fl_debias.migration.settings import ADDED, REMOVED
 from tests.released import script
 from tests.support.grid import LocalGrid
 from tests.support.runs import prepare, same, weights
@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """A copy of the fixtures, with the plug-in on the import path."""
-    folder = shutil.copytree(HERE / "format-1", tmp_path / "stored")
+    folder = shutil.copytree(HERE / "975df7b", tmp_path / "stored")
     for path in folder.glob("*/config.yaml"):
         path.write_text(path.read_text().replace("/FIXTURES", str(folder)))
     monkeypatch.setattr(sys, "path", [str(HERE), *sys.path])
@@ -46,7 +46,7 @@ def command(*words):
 
 
 def test_the_finished_run_is_reported_exported_pruned_again_and_extended(stored):
-    folder = RunFolder(stored / "finished")
+    folder = RunFolder.open(stored / "finished")
     before = weights(folder, "finetuned")
     command("report", folder.path)
     assert "fine-tuned" in folder.report_file.read_text()
@@ -66,7 +66,7 @@ def test_the_finished_run_is_reported_exported_pruned_again_and_extended(stored)
 
 @pytest.mark.parametrize("name", ["in-training", "in-search", "after-central-search"])
 def test_a_stopped_run_resumes_to_the_end(stored, name):
-    folder, whole = RunFolder(stored / f"stopped-{name}"), RunFolder(stored / "finished")
+    folder, whole = RunFolder.open(stored / f"stopped-{name}"), RunFolder.open(stored / "finished")
     done = folder.metrics()
     command("resume", folder.path, "engine=inline")
     assert list(folder.summary()["stages"]) == ["global", "pruned", "finetuned"]
@@ -78,7 +78,7 @@ def test_a_stopped_run_resumes_to_the_end(stored, name):
 
 
 def test_its_plug_in_still_gets_each_update_and_trains_the_same_weights(stored):
-    released = RunFolder(stored / "with-plug-in")
+    released = RunFolder.open(stored / "with-plug-in")
     folder = LocalGrid(2).finish(prepare(Path("run"), preset=str(released.config_file)))
     now, then = (Checkpoints(f.checkpoints / "train").latest().state for f in (folder, released))
     assert then["plugins/median/sizes"].shape == (3,)
@@ -96,18 +96,18 @@ def test_its_deployment_folders_open_and_take_another_site(stored):
     assert coordinator.sites().items() > registered.items()
 
 
-CONFIGS = json.loads((HERE / "format-1/configs.json").read_text())
+CONFIGS = json.loads((HERE / "975df7b/configs.json").read_text())
 
 
 def test_each_setting_added_since_has_a_value_that_keeps_the_old_recipe():
-    assert set(keys_of(Config)) == {*CONFIGS["keys"], *ADDED_SETTINGS}
+    assert set(keys_of(Config)) - {*REMOVED} == {*CONFIGS["keys"], *ADDED} - {*REMOVED}
 
 
 @pytest.mark.parametrize("preset", CONFIGS["presets"])
 def test_an_old_config_means_the_old_recipe(preset):
     Path("config.yaml").write_text(CONFIGS["presets"][preset])
     old = dict(flatten(yaml.safe_load(CONFIGS["presets"][preset])))
-    del old["format"]
-    for config in (resolve("config.yaml", {}), RunFolder(Path()).config()):
-        now = to_flat(config)
-        assert now == old | {key: ADDED_SETTINGS[key] for key in now.keys() - old.keys()}
+    old = {key: value for key, value in old.items() if key not in ("format", *REMOVED)}
+    for config in (resolve("config.yaml", {}), RunFolder.open(Path()).config()):
+        now = {key: value for key, value in to_flat(config).items() if key not in REMOVED}
+        assert now == old | {key: ADDED[key] for key in now.keys() - old.keys()}

@@ -5,9 +5,9 @@ setting that was added since could, through its default or a preset. So each is 
 the value under which a run behaves as it did before.
 """
 
-from typing import Any
+from fl_debias.base.settings import Flat
 
-ADDED_SETTINGS: dict[str, Any] = {
+ADDED: Flat = {
     "engine": "flower",
     "goal": "balanced",
     "thresholds": False,
@@ -38,4 +38,18 @@ ADDED_SETTINGS: dict[str, Any] = {
     "partition.shift": 1.0,
     "train.past_rates": [],
     "train.restart_lr": None,
+    "data.task": None,
+    "data.audit": [],
 }
+REMOVED = "calibration.ridge", "bise.identifier_rounds", "bise.finetune.label_smoothing"
+_STATE = "data.in_memory", "data.columns", "data.rules", "train.past_rates"
+
+
+def upgraded(stored: Flat) -> tuple[Flat, Flat]:
+    """The settings and the state of format 2. Values may be typed, or still text."""
+    settings = {key: value for key, value in stored.items() if key not in ("format", *REMOVED)}
+    if settings.get("train.kernels") == "compiled":
+        settings["train.kernels"] = "torch"
+    state = {key: value for key, value in ADDED.items() if key not in settings}
+    state |= {key: settings.pop(key) for key in _STATE if key in settings}
+    return settings, state

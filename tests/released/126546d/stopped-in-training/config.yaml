@@ -1,0 +1,128 @@
+format: 1
+preset: own-table
+seed: 0
+rounds: 4
+clients: 3
+participation: 1.0
+late_clients: 0
+goal: balanced
+thresholds: false
+evaluate_every: 1
+analysis: false
+tensorboard: false
+quorum: 1.0
+timeout: null
+engine: flower
+workers: null
+gpu_share: null
+threads: 1
+device: auto
+coordinator: null
+sites: []
+data:
+  name: table
+  path: /FIXTURES/visits.csv
+  in_memory: null
+  cache: /FIXTURES/data
+  label: outcome
+  classes: []
+  bias:
+  - sex
+  bands: []
+  client: hospital
+  holdout: []
+  group: null
+  split: null
+  bias_as_feature: false
+  ignore: []
+  categorical: []
+  numeric: []
+  columns:
+  - weight
+  - visits
+  - ward
+  - sex
+  - hospital
+  - outcome
+  missing: []
+  not_missing: []
+  sheet: null
+  encoding: null
+  decimal: null
+  validation: 0.1
+  test: 0.25
+  splitting: stratified
+  rules: 2
+model:
+  name: mlp
+  width: 0.16
+  depth: 1
+train:
+  optimizer: sgd
+  lr: 0.05
+  private_rate: 0.05
+  momentum: 0.9
+  weight_decay: 0.03
+  batch_size: 16
+  epochs: 1
+  drop_last: false
+  clip: 5.0
+  schedule: cosine
+  past_rates: []
+  keep_optimizer: false
+  precision: float32
+  kernels: auto
+algorithm:
+  name: fedavg
+dbe:
+  enabled: true
+  prbm: true
+  mean_regularization: true
+  kappa: 0.05
+  momentum: 1.0
+  distance: mse
+  client_mean: exact
+  consensus: once
+calibration:
+  enabled: null
+  samples: 1000
+  ridge: 0.0001
+bise:
+  schedule: sampled
+  steps: 6
+  batch_size: 512
+  weighting: group
+  gamma: 1.0
+  gates: random
+  initial_logit: 2.0
+  halvings: 4
+  optimizer: adam
+  lr: null
+  probe_lr: 0.1
+  probe_momentum: 0.0
+  probe_weight_decay: 0.0
+  probe_epochs: 10
+  max_rows: null
+  sparsity: null
+  mac_sparsity: null
+  multiple: 1
+  select: last
+  enabled: null
+  where: federated
+  bias_labels: true
+  baselines: []
+  finetune:
+    steps: 4
+    batch_size: 256
+    optimizer: sgd
+    lr: 0.02
+    label_smoothing: 0.0
+    sampling_power: 1.0
+    logit_adjustment: 0.0
+    contrast: 0.0
+    enabled: true
+    rounds: 20
+    server_momentum: 0.0
+privacy:
+  secure: false
+  epsilon: null
