@@ -1,0 +1,74 @@
+"""How inputs are parsed: the rules that a run keeps, and the mapping that a site keeps."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fl_debias.base.settings import Listed, Settings
+
+
+class Rules(Settings):
+    """Stored with a run, since its models must parse their inputs as they did in training.
+
+    Whatever changes how an input is read gets a field, whose default is today's behaviour.
+    """
+
+    eastern_encodings: bool = True
+    """A CSV file may be in Windows-1251 or Shift-JIS."""
+    stray_quotes: bool = True
+    """A quote that encloses no cell is kept as text, and swallows no rows."""
+    arrow_text: bool = True
+    """Parquet's values are spelled as Arrow spells them, not as Python does."""
+    plain_typography: bool = True
+    """Categories match whatever their spacing, quotes, dashes and letter widths."""
+    marks_at_ends: bool = True
+    """A currency or per cent sign stands only at a number's ends. Digits may be in lakhs."""
+    words_among_numbers: bool = True
+    """Among numbers, a word that says there is none, or that recurs, is missing."""
+    leading_zeros: bool = True
+    """0389 beside 389 makes a column categorical."""
+    people_are_no_features: bool = True
+    """A column of identifiers that several rows share is left out."""
+    bias_bands: bool = True
+    """A bias of many numbers is cut into bands."""
+    client_spellings: bool = True
+    """Clients' names match as categories do, and may not say that they are missing."""
+    signs_and_initials: bool = True
+    """In a label or a bias, - beside +, and NA beside other initials, are values."""
+    unicode_words: bool = True
+    """Words keep their vowel signs, and scripts without spaces are cut into pairs."""
+    skips_litter: bool = True
+    """Hidden folders and systems' thumbnails hold no images."""
+    composed_names: bool = True
+    """An accented letter in a folder's name has one form."""
+    finds_pixel_range: bool = True
+    """The range of deep images is found from the files."""
+
+    fractions: bool = True
+    """25% is 0.25, as in a spreadsheet."""
+    measures: bool = True
+    """Dates, times of day and numbers with a unit, such as 70 kg, are numbers."""
+    finds_missing: bool = True
+    """Codes for missing, such as -999, .a and n/k, are missing."""
+    yes_and_no: bool = True
+    """Among features, TRUE, yes and 1 are one category, and so are FALSE, no and 0."""
+    every_column: bool = True
+    """Only identifiers and empty columns are left out."""
+    groups_people: bool = True
+    """A column that plainly names a person is the default `data.group`."""
+
+    codes: Annotated[list[str], Listed] = []
+    """The codes for missing that training found, such as `weight:-999`."""
+    units: Annotated[list[str], Listed] = []
+    """How training found each column written, such as `weight:kg` or `seen:day-first`."""
+
+
+class SiteMapping(Settings):
+    """From one site's way of writing its table to the federation's."""
+
+    columns: dict[str, str] = {}
+    """The site's header, and the federation's. The other fields go by the federation's."""
+    codes: dict[str, dict[str, str | int | float]] = {}
+    """For a column, the site's values and what each becomes. An empty one is missing."""
+    units: dict[str, float | Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
+    """For a column, the factor to multiply it by, or a factor and what is then added."""
