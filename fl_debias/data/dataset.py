@@ -116,6 +116,10 @@ class Dataset:
     groups: Array | None = None  # rows that share a number here stay in one split
     targets: Targets | None = None  # with these, `labels` only stratifies the rows
     audits: dict[str, Column] = field(default_factory=dict)
+    label_type: str = "str"  # of the labels as the user gave them: bool, int or str
+    group_keys: list[str] | None = None  # each row's group by a name of its own; empty for none
+    # The columns among which a shortcut may be looked for. They are read only when asked for.
+    candidates: Callable[[], dict[str, Column | Array]] = dict
 
     def __len__(self) -> int:
         return len(self.labels.codes)
@@ -126,6 +130,7 @@ class ClientData:
     train: Samples
     validation: Samples
     test: Samples
+    audits: dict[Split, Tensor] = field(default_factory=dict)  # [rows, audits], as biases are coded
 
     def with_biases(self, train: Tensor, validation: Tensor) -> "ClientData":
         return replace(
@@ -154,32 +159,35 @@ class Shard:
         return Shard(self.dataset, rows[:0], rows[:0], rows)
 
     def describe(self) -> Json:
+        dataset, targets = self.dataset, self.dataset.targets
         return {
-            "labels": self.dataset.labels.names,
-            "biases": {name: column.names for name, column in self.dataset.biases.items()},
-            "inputs": self.dataset.inputs.describe(self.train),
+            "labels": (targets or dataset.labels).names,
+            "target": {"kind": targets.kind if targets else "classes", "type": dataset.label_type},
+            "biases": {name: column.names for name, column in dataset.biases.items()},
+            "audits": {name: column.names for name, column in dataset.audits.items()},
+            "inputs": dataset.inputs.describe(self.train),
             "sizes": [len(self.train), len(self.validation), len(self.test)],
         }
 
     def encode(self, schema: Schema) -> ClientData:
-        fetch = self.dataset.inputs.encoder(schema.encoding)
+        dataset, fetch = self.dataset, self.dataset.inputs.encoder(schema.encoding)
 
         def codes(column: Column, rows: Array, names: list[str]) -> Tensor:
             return column.respelled(names).recode(rows, names)
 
+        def coded(columns: dict[str, Column], agreed: dict[str, list[str]], rows: Array) -> Tensor:
+            each = [codes(columns[name], rows, values) for name, values in agreed.items()]
+            return torch.stack(each, 1) if each else torch.empty(len(rows), 0, dtype=torch.long)
+
         def labels(rows: Array) -> Tensor:
-            if (targets := self.dataset.targets) is None:
-                return codes(self.dataset.labels, rows, schema.labels)
-            return schema.task.encode(torch.from_numpy(targets.values[rows]))
+            if dataset.targets is None:
+                return codes(dataset.labels, rows, schema.labels)
+            return schema.task.encode(torch.from_numpy(dataset.targets.values[rows]))
 
         def samples(rows: Array) -> Samples:
-            at = torch.from_numpy(rows)
-            biases = [codes(self.dataset.biases[n], rows, v) for n, v in schema.biases.items()]
-            return Samples(
-                lambda indices: fetch(at[indices]),
-                labels(rows),
-                torch.stack(biases, 1) if biases else torch.empty(len(rows), 0, dtype=torch.long),
-                target=schema.task,
-            )
+            at, biases = torch.from_numpy(rows), coded(dataset.biases, schema.biases, rows)
+            return Samples(lambda own: fetch(at[own]), labels(rows), biases, target=schema.task)
 
-        return ClientData(samples(self.train), samples(self.validation), samples(self.test))
+        parts = dict(zip(Split, (self.train, self.validation, self.test), strict=True))
+        audits = {split: coded(dataset.audits, schema.audits, own) for split, own in parts.items()}
+        return ClientData(samples(self.train), samples(self.validation), samples(self.test), audits)
