@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fl_debias.base.storage import make_private_folder
+
 
 def copies_in(cache: Path) -> Path:
     return cache / "decoded"
@@ -9,7 +11,5 @@ def copies_in(cache: Path) -> Path:
 
 def private_copies_in(cache: Path) -> Path:
     """The same, made if need be, and closed to other users of the machine."""
-    folder = copies_in(cache)
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.chmod(0o700)
+    make_private_folder(folder := copies_in(cache))
     return folder

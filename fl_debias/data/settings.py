@@ -7,7 +7,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.settings import AbsolutePath, Listed, Settings, one_of
+from fl_debias.base.settings import AbsolutePath, Holder, Listed, Settings, one_of
+from fl_debias.data.tables.rules import Rules, SiteMapping
 
 BENCHMARKS = (
     *("digits", "mnist", "fashion-mnist", "biased-mnist", "multicolor-mnist", "cifar10"),
@@ -27,7 +28,7 @@ _BIASED = (
 _AS_TEXT = BeforeValidator(lambda v: list(map(str, v if isinstance(v, list | tuple) else [v])))
 
 
-class DataSettings(Settings):
+class DataSettings(Holder):
     is_whole: ClassVar[bool] = True  # one site's part may lack classes, or have one row of some
 
     name: str = "digits"
@@ -37,6 +38,8 @@ class DataSettings(Settings):
     """The file or folder to read. MNIST, Fashion-MNIST and CIFAR are downloaded without it."""
     in_memory: str | None = None
     """Set for you: marks the object that was passed as `data=` in Python."""
+    all_test: bool = False
+    """Set for you by `evaluate`: every labelled row is a test row."""
     cache: AbsolutePath = Path("data")
     """Where downloads and decoded images go."""
     rho: float = Field(default=0.95, gt=0, le=1)
@@ -88,6 +91,11 @@ class DataSettings(Settings):
     """Further values that mean missing: `-9` in every column, or `chol:0` in one."""
     not_missing: Annotated[list[str], Listed] = []
     """Values that only look missing: `NA` in every column, or `region:NA` in one."""
+    units: Annotated[list[str], Listed] = []
+    """How columns are written, where that is open: `weight:kg`, or `seen:day-first` for dates."""
+    recode: Annotated[list[str], Listed] = []
+    """In simulation, what a site's mapping does: `sex:M=male` for all rows, or `north@sex:1=male`
+    and `north@chol*38.67` for one client's."""
     sheet: str | None = None
     """The sheet of a spreadsheet. By default the one that has the label and bias columns."""
     encoding: str | None = None
@@ -120,6 +128,8 @@ class DataSettings(Settings):
 
     rules: int = Field(default=2, ge=1, le=2)
     """The edition of the rules by which files are read. A run keeps the one that it began with."""
+    parsing: Rules = Rules()
+    """Set for you: the rules by which inputs are read. A run keeps those that it began with."""
 
     @field_validator("name")
     @classmethod
@@ -151,6 +161,11 @@ class DataSettings(Settings):
         return None
 
     @property
+    def own_mapping(self) -> SiteMapping:
+        """At a real site, what its node.toml maps."""
+        return SiteMapping()
+
+    @property
     def has_bias_labels(self) -> bool:
         return self.name in _BIASED or bool(self.bias)
 
@@ -169,10 +184,15 @@ class DataSettings(Settings):
 class SiteDataSettings(DataSettings):
     is_whole: ClassVar[bool] = False
     site: str | None = None
+    mapping: SiteMapping = SiteMapping()
 
     @property
     def own_client(self) -> str | None:
         return self.site
+
+    @property
+    def own_mapping(self) -> SiteMapping:
+        return self.mapping
 
 
 class PartitionSettings(Settings):

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
-from fl_debias.base.supplied import supplied
 from fl_debias.data.dataset import Column, Dataset
 from fl_debias.data.inputs.given import Given, as_input
 from fl_debias.data.own.roles import MAX_BIAS_VALUES
@@ -26,7 +25,7 @@ def load_datasets(data: DataSettings) -> dict[str | None, Any]:
     """By client. One Dataset alone is under None."""
     if data.name == "datasets" and data.path:
         raise UserError(f"To read Datasets from {data.path}, set data.name=module:function.")
-    found = _call(data) if ":" in data.name else supplied("data")
+    found = _call(data) if ":" in data.name else data.held("data")
     parts: dict[str | None, Any] = {}
     for key, part in found.items() if isinstance(found, Mapping) else [(None, found)]:
         what = "The data" if key is None else f"The data of client '{key}'"

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.supplied import supplied
 from fl_debias.data.dataset import Dataset, RawInputs
 from fl_debias.data.inputs.arrays import read_npz
 from fl_debias.data.inputs.folders import class_folders, subfolders
@@ -31,7 +30,7 @@ LABELS = ("label", "labels", "y", "target", "class")
 def source_table(data: DataSettings) -> Table:
     """The table that the settings name, in a file or in memory."""
     if data.in_memory and not data.path:  # with bise.data_path, it has both
-        if not typed.is_frame(frame := supplied("data")):
+        if not typed.is_frame(frame := data.held("data")):
             raise UserError(f"This run's data is a DataFrame, not a {type(frame).__name__}.")
         return typed.from_frame(frame)
     if data.name == "arrays":

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.supplied import supplied
 from fl_debias.data.dataset import Split
 from fl_debias.data.inputs.arrays import read_npz
 from fl_debias.data.inputs.folders import images_in
@@ -41,9 +40,9 @@ def recognise(settings: DataSettings, name: str | None) -> tuple[str, Found]:
     if settings.path:
         return _files(settings, settings.path, name)
     # The mark is unique, so that nothing cached for one object is taken for another's.
-    mark = f"{type(supplied('data')).__name__} {uuid.uuid4().hex[:8]}"
+    mark = f"{type(settings.held('data')).__name__} {uuid.uuid4().hex[:8]}"
     settings = settings.model_copy(update={"in_memory": mark})
-    is_table = is_frame(supplied("data"))
+    is_table = is_frame(settings.held("data"))
     if name and (name == "datasets") == is_table:
         raise UserError(f"data.name={name} does not suit the data that was passed as data=.")
     preset, found = _table(settings, name) if is_table else _datasets(settings)
