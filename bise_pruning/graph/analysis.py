@@ -2,12 +2,13 @@
 
 import difflib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from bise_pruning.errors import BiseError
-from bise_pruning.graph.attention import head_groups
+from bise_pruning.graph.attention import attention_blocks
 from bise_pruning.graph.calling import (
     MIXING_LAYERS,
     Inputs,
@@ -20,7 +21,7 @@ from bise_pruning.graph.calling import (
 from bise_pruning.graph.copies import eval_copy
 from bise_pruning.graph.cost import count_parameters
 from bise_pruning.graph.gates import GatedModel
-from bise_pruning.graph.structure import ChannelGroup, Structure
+from bise_pruning.graph.structure import TRACED_ROWS, ChannelGroup, Structure
 from bise_pruning.graph.surgery import TOLERANCE, cut, mismatch
 from bise_pruning.graph.tracing import Trace
 from bise_pruning.graph.widths import widths_of
@@ -31,7 +32,9 @@ _TOLERANCE_IN_FLOAT64 = 1e-10
 def find_structure(model: nn.Module, example: Inputs, head: str | None = None) -> Structure:
     """Trace a copy of `model` on a batch. The head is by default the last layer to the logits."""
     with torch.random.fork_rng([]):
-        return _find_structure(model, map_inputs(example, lambda tensor: tensor[:2].cpu()), head)
+        return _find_structure(
+            model, map_inputs(example, lambda tensor: tensor[:TRACED_ROWS].cpu()), head
+        )
 
 
 def a_third_off(structure: Structure) -> Tensor:
@@ -68,7 +71,8 @@ def _find_structure(model: nn.Module, example: Inputs, head: str | None) -> Stru
 
     groups, left_whole = trace.groups(head if _yields_logits(traced, trace, head) else None)
     sliceable = set(trace.deciding) - set(trace.obstacles)
-    groups += [g for g in head_groups(model) if all(s.layer in sliceable for s in g.slices)]
+    blocks = list(attention_blocks(model))
+    groups += [b.group() for b in blocks if sliceable >= {*b.projections, b.output}]
     exact = list(_ExactnessCheck(model, example, head, trace.trains).passing(groups))
     for group in groups:
         if group in exact:
@@ -82,7 +86,10 @@ def _find_structure(model: nn.Module, example: Inputs, head: str | None) -> Stru
         raise BiseError(f"No part of this model can be removed ({reasons or 'no hidden layer'}).")
     order = {name: place for place, name in enumerate(dict.fromkeys(trace.called))}
     exact.sort(key=lambda group: order.get(group.slices[0].layer, len(order)))
-    return Structure(head, exact, left_whole, trace.sizes, count_parameters(model))
+    # For each of its channels, attention multiplies twice for every pair of tokens.
+    products = {block.output: 2 * trace.pairs[block.output] for block in blocks}
+    sizes = [replace(size, products=products.get(size.layer, 0)) for size in trace.sizes]
+    return Structure(head, exact, left_whole, sizes, count_parameters(model))
 
 
 def untraceable(error: Exception) -> BiseError:

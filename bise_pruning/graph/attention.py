@@ -1,4 +1,4 @@
-"""Attention heads in transformers' BERT family, which a trace cannot see as units."""
+"""Attention heads in transformers and timm, which a trace cannot see as units."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,54 +7,52 @@ from torch import nn
 
 from bise_pruning.graph.structure import ChannelGroup, Slice
 
-
-class _Layout(NamedTuple):
-    projections: tuple[str, str, str]
-    output: str
-    owner: str  # the submodule that holds the head count
-    counter: str
-
-
+# The submodule that counts the heads; its projections; and the block's output layer.
 _LAYOUTS = (
-    _Layout(
-        ("self.query", "self.key", "self.value"), "output.dense", "self", "num_attention_heads"
-    ),
-    _Layout(("q_lin", "k_lin", "v_lin"), "out_lin", "", "n_heads"),  # DistilBERT
+    ("self", ("query", "key", "value"), "output.dense"),  # BERT
+    ("attention", ("query", "key", "value"), "output.dense"),  # ViT, DINOv2 in transformers 4
+    ("", ("q_proj", "k_proj", "v_proj"), "o_proj"),  # and in transformers 5
+    ("", ("q_proj", "k_proj", "v_proj"), "out_proj"),  # CLIP, SigLIP
+    ("", ("q_lin", "k_lin", "v_lin"), "out_lin"),  # DistilBERT
+    ("", ("qkv",), "proj"),  # timm
 )
+_COUNTS = ("num_attention_heads", "num_heads", "n_heads")
+_WIDTHS = ("all_head_size", "attn_dim")
 
 
-def _blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module, _Layout]]:
-    """Each attention block's name, the module that counts its heads, and its layout."""
+class Attention(NamedTuple):
+    name: str
+    owner: nn.Module
+    projections: list[str]
+    output: str
+    heads: int
+    width: int
+
+    def group(self) -> ChannelGroup:
+        units = [position * self.heads // self.width for position in range(self.width)]
+        made = units * (3 // len(self.projections))  # one layer may yield all three
+        slices = [Slice(name, "out", list(range(len(made))), made) for name in self.projections]
+        slices.append(Slice(self.output, "in", list(range(self.width)), units))
+        return ChannelGroup(f"{self.name} (heads)", self.heads, slices)
+
+    def recount(self, model: nn.Module) -> None:
+        """Bring the block's bookkeeping in line with its layers, after a cut."""
+        width, known = vars(model.get_submodule(self.output))["in_features"], vars(self.owner)
+        known |= {key: self.heads * width // self.width for key in _COUNTS if key in known}
+        known |= {key: width for key in _WIDTHS if known.get(key) == self.width}
+
+
+def attention_blocks(model: nn.Module) -> Iterator[Attention]:
     modules = dict(model.named_modules())
-    for name, block in modules.items():
-        for layout in _LAYOUTS:
-            layers = [modules.get(f"{name}.{p}") for p in (*layout.projections, layout.output)]
-            if all(isinstance(layer, nn.Linear) for layer in layers):
-                owner = block.get_submodule(layout.owner)
-                if hasattr(owner, layout.counter) and hasattr(owner, "attention_head_size"):
-                    yield name, owner, layout
-
-
-def _head_size(owner: nn.Module) -> int:
-    return int(vars(owner)["attention_head_size"])
-
-
-def head_groups(model: nn.Module) -> list[ChannelGroup]:
-    groups = []
-    for name, owner, layout in _blocks(model):
-        heads, size = getattr(owner, layout.counter), _head_size(owner)
-        positions = list(range(heads * size))
-        units = [position // size for position in positions]
-        slices = [Slice(f"{name}.{p}", "out", positions, units) for p in layout.projections]
-        slices.append(Slice(f"{name}.{layout.output}", "in", positions, units))
-        groups.append(ChannelGroup(f"{name} (heads)", heads, slices))
-    return groups
-
-
-def recount_heads(model: nn.Module) -> None:
-    """Bring each block's bookkeeping in line with its sliced projections."""
-    for name, owner, layout in _blocks(model):
-        width = len(model.get_parameter(f"{name}.{layout.projections[0]}.weight"))
-        setattr(owner, layout.counter, width // _head_size(owner))
-        if hasattr(owner, "all_head_size"):
-            vars(owner)["all_head_size"] = width
+    linear = {name: layer for name, layer in modules.items() if isinstance(layer, nn.Linear)}
+    for name in modules:
+        for inner, inputs, last in _LAYOUTS:
+            owner, output = f"{name}.{inner}".strip("."), f"{name}.{last}".strip(".")
+            projections = [f"{owner}.{layer}".strip(".") for layer in inputs]
+            if not all(layer in linear for layer in (*projections, output)):
+                continue
+            known, width = vars(modules[owner]), linear[output].in_features
+            counts = [known[key] for key in _COUNTS if type(known.get(key)) is int]
+            made = {linear[layer].out_features * len(inputs) for layer in projections}
+            if counts and made == {3 * width}:
+                yield Attention(name, modules[owner], projections, output, counts[0], width)

@@ -1,16 +1,21 @@
 """Gates on a frozen model, placed so that closing one equals removing its unit."""
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from bise_pruning.graph.calling import Inputs, device_of, logits_of, tensors_in
+from bise_pruning.graph.calling import Inputs, device_of, logits_of, map_inputs, tensors_in
 from bise_pruning.graph.copies import eval_copy
-from bise_pruning.graph.structure import Structure
+from bise_pruning.graph.structure import TRACED_ROWS, Structure
 from bise_pruning.graph.widths import widths_of
 from bise_pruning.samples.targets import CLASSES, Target
+
+# Of the layers' outputs in one pass with gradients: about 2 GB, with all that autograd keeps.
+MAX_KEPT_VALUES = 1 << 28
 
 
 def straight_through(open_: Tensor, logits: Tensor, tau: float) -> Tensor:
@@ -32,6 +37,7 @@ class GatedModel:
         self.device = device_of(model)
         self._gates = self._features = torch.empty(0)
         self._rows = 0
+        self._values = sum(size.outputs * size.uses for size in structure.sizes) / TRACED_ROWS
 
         always_open, widths = structure.units, widths_of(self.model)
         unit_of_input: dict[str, Tensor] = {}
@@ -51,7 +57,23 @@ class GatedModel:
         self, inputs: Inputs, gates: Tensor, target: Target = CLASSES
     ) -> tuple[Tensor, Tensor]:
         """Logits and the head's gated input. `gates` is [units], or [batch, units]."""
-        gates, self._rows = torch.atleast_2d(gates), len(next(tensors_in(inputs)))
+        gates, rows = torch.atleast_2d(gates), len(next(tensors_in(inputs)))
+        parts = min(math.ceil(rows * self._values / MAX_KEPT_VALUES), rows // 2)
+        if parts < 2 or not gates.requires_grad:
+            return self._call(inputs, gates, target)
+        # Each part is computed again for its gradient, so that only one is in memory at a time.
+        results = []
+        for part in torch.arange(rows, device=self.device).tensor_split(parts):
+            own = gates.expand(rows, -1)[part]
+            results.append(checkpoint(self._call, inputs, own, target, part, use_reentrant=False))
+        logits, features = map(torch.cat, zip(*results, strict=True))
+        return logits, features
+
+    def _call(
+        self, inputs: Inputs, gates: Tensor, target: Target, part: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        inputs = inputs if part is None else map_inputs(inputs, lambda tensor: tensor[part])
+        self._rows = len(next(tensors_in(inputs)))
         self._gates = torch.cat([gates, gates.new_ones(len(gates), 1)], dim=1)
         return logits_of(self.model, inputs, target), self._features
 

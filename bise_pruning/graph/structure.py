@@ -11,6 +11,7 @@ from torch import Tensor
 Side = Literal["in", "out"]
 # Layer name -> side -> the positions to remove there.
 Plan = dict[str, dict[Side, list[int]]]
+TRACED_ROWS = 2  # the batch that a structure's sizes are counted on
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class LayerSize:
     kernel: int  # weights that join one input to one output
     others: int  # further parameters of each output
     uses: int  # of each weight, in a forward pass
+    products: int = 0  # of attention, for each input
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,15 @@ class Structure:
         return {name: (int(part.sum()), len(part)) for name, part in self.split(mask).items()}
 
     def shares(self, gates: Tensor) -> Tensor:
-        """Of the parameters, and of the layers' MACs, that remain. Differentiable in `gates`."""
+        """Of the parameters, and of the MACs, that remain. Differentiable in `gates`."""
         table, places, units = self._costs
-        inputs, outputs, kernel, others, uses = table
+        inputs, outputs, kernel, others, uses, products = table
         lost = table.new_zeros(2 * len(inputs)).index_add(0, places, 1 - gates.double()[units])
         left_in, left_out = table[:2] - lost.view(2, -1)
         whole, weights = kernel * inputs * outputs, kernel * left_in * left_out
         removed = (whole - weights + others * (outputs - left_out)).sum()
-        return torch.stack([1 - removed / self.parameters, weights @ uses / (whole @ uses)])
+        macs = (weights @ uses + left_in @ products) / (whole @ uses + inputs @ products)
+        return torch.stack([1 - removed / self.parameters, macs])
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Structure":

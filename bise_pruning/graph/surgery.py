@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
 from bise_pruning.errors import BiseError
-from bise_pruning.graph.attention import recount_heads
+from bise_pruning.graph.attention import attention_blocks
 from bise_pruning.graph.calling import Inputs, fresh, logits_of, steady
 from bise_pruning.graph.copies import Model, clone, eval_copy
 from bise_pruning.graph.gates import GatedModel
@@ -26,11 +26,12 @@ def remaining(size: int, removed: list[int]) -> Tensor:
 def cut(model: Model, plan: Plan) -> Model:
     """A copy without the planned positions. Kept weights keep their values and layout."""
     model = clone(model)
-    before = widths_of(model)
+    before, blocks = widths_of(model), list(attention_blocks(model))
     for name, sides in plan.items():
         for side, removed in sides.items():
             _cut_layer(model.get_submodule(name), side, removed)
-    recount_heads(model)
+    for block in blocks:
+        block.recount(model)
     recount_blocks(model, before)
     return model
 

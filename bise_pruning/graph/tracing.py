@@ -30,6 +30,7 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.obstacles = find_obstacles(model)
         self._uses: Counter[str] = Counter()  # of each layer's weights
+        self._pairs: Counter[str] = Counter()  # of the tokens that enter each layer
         self._nodes: list[tuple[str, Any]] = []  # each linear or convolutional call, in autograd
         self._names = {module: name for name, module in model.named_modules()}
         self._merged = scipy.cluster.hierarchy.DisjointSet([_FIXED])
@@ -49,6 +50,7 @@ class Trace(TorchFunctionMode):
         # In order: the layers that eval mode calls, and those that the logits have a gradient for.
         self.called = [name for name, _ in self._nodes]
         self.sizes = [self._size(layer) for layer in self._names if isinstance(layer, LAYERS)]
+        self.pairs = self._pairs.copy()
         self.nodes = leading_to(self.logits)
         self.deciding = [name for name, node in self._nodes if node in self.nodes]
         self._channels.clear()
@@ -155,6 +157,7 @@ class Trace(TorchFunctionMode):
         if isinstance(layer, MIXING_LAYERS):
             self._nodes.append((name, output.grad_fn))
             self._uses[name] += output.numel() // output.shape[dim]
+            self._pairs[name] += x.shape[:-1].numel() * x.shape[-2:-1].numel()
         if isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
             pass
         elif obstacle := self.obstacles.get(name):

@@ -1,6 +1,7 @@
 """Pruned equals gated, for every family, under random masks."""
 
 import pytest
+import timm
 import torch
 import transformers
 from hypothesis import given, settings
@@ -26,6 +27,8 @@ BERT = {
     "num_attention_heads": 4,
     "intermediate_size": 48,
 }
+VIT = BERT | {"image_size": 16, "patch_size": 4}
+WITH_HEADS = ("timm-vit", "hf-vit", "dinov2", "bert", "roberta", "distilbert")
 
 
 def narrow_classifier(model, features):
@@ -76,6 +79,16 @@ FAMILIES = {
     "swin": (
         lambda: models.SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], num_classes=10),
         32,
+    ),
+    "timm-resnet": (lambda: timm.create_model("test_resnet"), 32),
+    "timm-vit": (
+        lambda: timm.models.VisionTransformer(16, 4, embed_dim=32, depth=2, num_heads=4),
+        16,
+    ),
+    "hf-vit": (lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VIT)), 16),
+    "dinov2": (
+        lambda: transformers.Dinov2ForImageClassification(transformers.Dinov2Config(**VIT)),
+        16,
     ),
     "bert": (
         lambda: transformers.BertForSequenceClassification(transformers.BertConfig(**BERT)),
@@ -138,11 +151,8 @@ def test_pruned_equals_gated(family):
         assert count_parameters(pruned) < 0.9 * count_parameters(model)
 
     holds()
-    if side is None:
-        assert (
-            sum(group.name.endswith("(heads)") and group.size == 4 for group in structure.groups)
-            == 2
-        )
+    heads = [group.size for group in structure.groups if group.name.endswith("(heads)")]
+    assert heads == ([4, 4] if family in WITH_HEADS else [])
 
 
 def test_kept_weights_are_bit_identical():
