@@ -51,6 +51,10 @@ class Target(ABC):
     def from_probabilities(self, probabilities: Tensor) -> Tensor:
         return probabilities.logit(1e-7)
 
+    def curvatures(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """[rows, outputs]: the loss's second derivative in each output, or a guess at it."""
+        return torch.ones_like(outputs)
+
     def offsets(self, counts: Tensor) -> Tensor:
         """From [codes, ...] counts, the [outputs, ...] that would answer with those rates."""
         return counts.new_zeros(1, *counts.shape[1:])
@@ -90,6 +94,9 @@ class Classes(Target):
     def from_probabilities(self, probabilities: Tensor) -> Tensor:
         return probabilities.clamp(min=1e-30).log()
 
+    def curvatures(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (chances := outputs.softmax(1)) * (1 - chances)
+
     def offsets(self, counts: Tensor) -> Tensor:
         return (counts / counts.sum(0)).log()
 
@@ -122,6 +129,9 @@ class Labels(Target):
 
     def endings(self, outputs: Tensor) -> list[tuple[Tensor, bool]]:
         return [(outputs, False), (outputs.sigmoid(), True)]
+
+    def curvatures(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return outputs.sigmoid() * (-outputs).sigmoid() * ~labels.isnan()
 
     def offsets(self, counts: Tensor) -> Tensor:
         return (counts[1::2] / counts[::2]).log()
