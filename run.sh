@@ -26,6 +26,6 @@ if [ "${1:-}" = test ]; then
   cd "$root"
   exec "$venv/bin/python" -m pytest --numprocesses 2 --dist worksteal "${@:2}"
 fi
-install ""
+install "[fast]"
 [ $# -gt 0 ] || set -- run demo
 exec "$venv/bin/fl-debias" "$@"

@@ -14,6 +14,7 @@ from clients.node.site import SiteNode
 from clients.node.store import saving_together
 from clients.phases import (
     finetune,
+    head,
     identifier,
     scoring,
     search,
@@ -30,6 +31,7 @@ from fl_debias.base.tensors import prefixed
 from fl_debias.data.inputs.images import UnreadableImage
 from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
 from fl_debias.protocol.finetune import CountHits, Finetune
+from fl_debias.protocol.head import InputLengths, InputMoments, TryHeads
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
 from fl_debias.protocol.masks import request_digest
 from fl_debias.protocol.releases import Release
@@ -70,6 +72,9 @@ adds(TrainIdentifier, identifier.train)
 adds(InferBias, identifier.infer_bias)
 adds(WarmUp, training.warm_up)
 adds(Train, training.train)
+releases(InputLengths, head.lengths)
+releases(InputMoments, head.moments)
+adds(TryHeads, head.try_heads)
 adds(TrainProbes, search.train_probes)
 adds(MaskGradient, search.gradient)
 adds(MaskEpoch, search.epoch)

@@ -14,6 +14,7 @@ from torch import Tensor
 from bise_pruning.errors import BiseError
 from bise_pruning.graph.analysis import find_structure
 from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.targets import Classes
 from bise_pruning.samples.weights import GroupWeights, count_groups
 from bise_pruning.search.budget import Budget
 from fl_debias.algorithms.base import ServerPlugin
@@ -152,6 +153,11 @@ def require_runnable(
         raise UserError("The data is too small to hold out a test set.")
     if config.tensorboard:
         import_extra("tensorboard", "tensorboard")
+    if config.algorithm.kind.needs_classes and not isinstance(schema.task, Classes):
+        raise UserError(
+            f"algorithm.name={config.algorithm.name} needs one class for each row, and the target "
+            f"is of the kind '{schema.target['kind']}'. Choose another algorithm."
+        )
     if config.thresholds:
         require_thresholdable(schema)
     model = build_model(config.model, schema, config.seed)
@@ -174,7 +180,9 @@ def rehearse_own_code(config: Config, schema: Schema, samples: Samples | None = 
     """A user's model and augmentations, on `samples`, or on made-up inputs without them."""
     if samples is None:
         inputs = example_inputs(schema).abs()
-        labels = torch.arange(len(inputs)) % len(schema.labels)
+        labels = torch.arange(len(inputs)) % schema.task.outputs
+        if not isinstance(schema.task, Classes):
+            labels = schema.task.encode(torch.ones(len(inputs), schema.task.outputs))
         samples = Samples(inputs.__getitem__, labels, torch.empty(len(labels), 0))
     rows = torch.arange(min(len(samples), ROWS))
     with lent_randomness():
@@ -200,7 +208,7 @@ def _require_summable(
 
 
 def group_counts(samples: Samples, schema: Schema) -> Tensor:
-    return count_groups(samples.labels, samples.biases, schema.group_shape)
+    return count_groups(samples.codes, samples.biases, schema.group_shape)
 
 
 def require_prunable(
@@ -212,7 +220,7 @@ def require_prunable(
         structure = find_structure(model, example_inputs(schema), "head")
         Budget(structure, config.bise).require_reachable()
         if not config.infers_bias:
-            GroupWeights.from_counts(counts, config.bise.weighting)
+            GroupWeights.from_counts(counts, config.bise.weighting, schema.task)
     except BiseError as error:
         raise UserError(f"{error} To train without BISE, set bise.enabled=false.") from error
 

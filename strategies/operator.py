@@ -24,8 +24,10 @@ class Operator:
             placed, splits = self.copy_of(identifier), (self.data.train, self.data.validation)
             self.data = self.data.with_biases(*(predicted_biases(placed, s) for s in splits))
             shape = (shape[0],) * 2
-        self.counts = count_groups(self.data.train.labels, self.data.train.biases, shape)
-        self.weights = GroupWeights.from_counts(self.counts, self.config.bise.weighting)
+        self.counts = count_groups(self.data.train.codes, self.data.train.biases, shape)
+        self.weights = GroupWeights.from_counts(
+            self.counts, self.config.bise.weighting, schema.task
+        )
 
     def copy_of(self, model: SplitModel) -> SplitModel:
         return copy.deepcopy(model).placed(self.device)

@@ -7,18 +7,30 @@ import torch
 
 from bise_pruning.errors import BiseError
 from fl_debias.base.errors import RunError, UserError
+from fl_debias.config.model import Config
 from fl_debias.debiasing.stages import GLOBAL, Stage, later_stages
 from fl_debias.folders.run import RunFolder
+from fl_debias.models.split import SplitModel
 from fl_debias.report.features import feature_analysis
 from fl_debias.report.summary import record_last_round, write_summary
 from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
-from strategies.phases import finetune, identifier, scoring, search, startup, thresholds, training
+from strategies.phases import (
+    finetune,
+    head,
+    identifier,
+    scoring,
+    search,
+    startup,
+    thresholds,
+    training,
+)
 from strategies.phases.private import table as private
 from strategies.session import Made, Session
 
 # Each makes a stage's model from the one that the stage starts with.
-PHASES: dict[str, Callable[[Session, Stage, Made], Made]] = {
+Phase = Callable[[Session, Stage, Made], Made]
+PHASES: dict[str, Phase] = {
     "train": training.train,
     "search": search.prune,
     "random": search.prune_at_random,
@@ -68,13 +80,30 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
             raise
 
 
+def _first_model(session: Session) -> SplitModel:
+    model = session.initial_model()
+    return head.centred(session, model) if session.config.model.name == "linear" else model
+
+
+def _phase(config: Config, stage: Stage) -> Phase:
+    if stage is GLOBAL and not config.rounds:
+        return training.take_as_it_is
+    if config.privacy.is_private:
+        return (PHASES | private.PHASES)[stage.phase]
+    if config.fits_head and stage is GLOBAL:
+        return head.train
+    # Only steps can follow the errors of the worst group.
+    is_refitted = config.goal != "worst-group" and config.bise.where == "federated"
+    if config.fits_head and stage.phase == "finetune" and is_refitted:
+        return head.refit
+    return PHASES[stage.phase]
+
+
 def _make(session: Session, stage: Stage) -> None:
-    start = session.made[stage.start] if stage.start else Made(session.initial_model())
+    start = session.made[stage.start] if stage.start else Made(_first_model(session))
     is_private = session.config.privacy.is_private
     try:
-        made = (PHASES | private.PHASES if is_private else PHASES)[stage.phase](
-            session, stage, start
-        )
+        made = _phase(session.config, stage)(session, stage, start)
     except BiseError as error:
         raise RunError(str(error)) from error
     (private.score if is_private else scoring.score)(session, stage, made)

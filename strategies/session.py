@@ -79,11 +79,11 @@ class Session:
         """Do the rounds that are still to do, and checkpoint each.
 
         `advance` changes the checkpoint by its round, and returns the round's metrics. It is
-        also given the round's name, for messages.
+        also given the round's name, for messages. It may end the phase with the note `is_last`.
         """
         checkpoints = Checkpoints(self.folder.checkpoints / name)
         now, before = checkpoints.latest() or start, self._costs()
-        while now.round < rounds:
+        while now.round < rounds and not now.notes.get("is_last"):
             self.show_progress(name, now.round, rounds)
             now.round += 1
             metrics = advance(now, f"Round {now.round} of '{name}'")

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.targets import Classes, Target
 from clients.local.kernels.choose import plain_descent, training_forward
 from fl_debias.algorithms.base import Phase, Step
 from fl_debias.algorithms.recipe import TrainSettings
@@ -46,7 +46,7 @@ def _epoch(
 def train_phase(
     phase: Phase, samples: Samples, settings: TrainSettings, lr: float, moments: Tensors
 ) -> tuple[float, Tensors]:
-    """The mean cross-entropy, and the optimiser's state. `moments` is such a state, or empty."""
+    """The mean loss, and the optimiser's state. `moments` is such a state, or empty."""
     weights = [parameter for parameter in phase.parameters if parameter.requires_grad]
     epochs, device = range(phase.epochs or settings.epochs), phase.model.device
     steps = (batch for _ in epochs for batch in _epoch(samples, settings, device))
@@ -55,10 +55,10 @@ def train_phase(
             for layer in phase.model.modules():
                 if isinstance(layer, _BatchNorm):
                     layer.eval()
-        if descent := plain_descent(phase, settings, lr):
+        if isinstance(samples.target, Classes) and (descent := plain_descent(phase, settings, lr)):
             loss, moments = descent.train(steps), {}
         else:
-            loss, moments = _train(phase, weights, steps, settings, lr, moments)
+            loss, moments = _train(phase, samples.target, weights, steps, settings, lr, moments)
     checksum = sum(weight.detach().sum() for weight in weights)  # any NaN or infinity reaches it
     if not (loss < DIVERGED_LOSS and math.isfinite(checksum)):
         raise RunError(f"its loss diverged ({loss:.3g}). Lower train.lr.")
@@ -81,6 +81,7 @@ def _training_only(model: SplitModel, weights: list[nn.Parameter]) -> Iterator[N
 
 def _train(
     phase: Phase,
+    target: Target,
     weights: list[nn.Parameter],
     steps: Iterator[tuple[Tensor, Tensor]],
     settings: TrainSettings,
@@ -105,7 +106,7 @@ def _train(
         for plugin in phase.plugins:
             if (offset := plugin.offset()) is not None:
                 shifted = shifted + offset
-        loss = functional.cross_entropy(model.head(shifted), labels)
+        loss = target.loss(model.head(shifted), labels)
         total += loss.detach()
         taken += 1
         for plugin in phase.plugins:

@@ -1,9 +1,12 @@
 """A client, and the data and models that it keeps in memory between messages."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
+
+from torch import Tensor
 
 from bise_pruning.graph.gates import GatedModel
 from clients.node.identity import Identity
@@ -59,13 +62,15 @@ class Client:
         self.run, self.config, self.name, self.shard = run, run.config, name, shard
         self.folder = run.state_root / file_name(name)
         self.store = Store(self.folder)
+        self.features: dict[str, tuple[Tensor, Tensor]] = {}  # for a head, by the model's digest
 
     @cached_property
     def data(self) -> ClientData:
         data, schema, device = self.shard.encode(self.run.schema), self.run.schema, self.run.device
         if device.type == "cpu" or not resident_bytes(len(self.shard.dataset), schema):
             return data
-        return ClientData(*(resident(s, device) for s in (data.train, data.validation, data.test)))
+        splits = "train", "validation", "test"
+        return replace(data, **{name: resident(getattr(data, name), device) for name in splits})
 
     @property
     def identity(self) -> Identity | None:

@@ -19,7 +19,8 @@ def finetune(client: Client, request: Finetune) -> ModelSums:
     stage, groups = STAGES[request.stage], Groups(client, request.counts)
     model = _model(client, request.plan, request.trained | request.fixed)
     recipe = recipe_of(stage, client.config.bise)
-    sampling = Sampling.of(request.counts, groups.weights, recipe).emphasised(request.emphasis)
+    sampling = Sampling.of(request.counts, groups.weights, recipe, client.run.schema.task)
+    sampling = sampling.emphasised(request.emphasis)
     groups.weights = sampling.weights  # so that its batch and its share follow what is drawn
     recipe = recipe.model_copy(update={"batch_size": groups.batch_size(recipe.batch_size)})
     with client.seeded(request.round, stage.name):

@@ -33,8 +33,8 @@ def infer_bias(client: Client, request: InferBias) -> GroupSums:
         "validation": predicted_biases(identifier, data.validation),
     }
     storage.write_tensors(client.folder / _INFERRED_BIAS, inferred)
-    classes = len(client.run.schema.labels)
-    return GroupSums(count_groups(data.train.labels, inferred["train"], (classes, classes)))
+    shape = request.layout(client.run.schema).train.shape
+    return GroupSums(count_groups(data.train.codes, inferred["train"], shape))
 
 
 class Groups:
@@ -46,16 +46,18 @@ class Groups:
             if not (path := client.folder / _INFERRED_BIAS).exists():
                 raise RunError("it missed the inferring of bias labels.")
             self.data = self.data.with_biases(**storage.read_tensors(path)[0])
-        self.weights = GroupWeights.of_any(counts, client.config.bise.weighting)
+        self.weights = GroupWeights.of_any(
+            counts, client.config.bise.weighting, client.run.schema.task
+        )
 
     @property
     def share_of_weight(self) -> float:
-        own = self.weights.of(self.data.train.labels, self.data.train.biases).double().sum()
+        own = self.weights.of_answers(self.data.train.codes, self.data.train.biases).double().sum()
         return float(own / (self.weights.table.double() * self.counts).sum())
 
     @property
     def share_of_rows(self) -> float:
-        return len(self.data.train) / int(self.counts.sum())
+        return int((self.data.train.codes >= 0).sum()) / int(self.counts.sum())
 
     def batch_size(self, total: int) -> int:
         """This client's part of a batch of `total` that is drawn across the federation."""

@@ -74,7 +74,7 @@ def _source(client: Client, request: Searching) -> tuple[LocalSource, Groups]:
     masks = Masks(gated.structure.units, gated.feature_size, request.counts.shape[1:], settings)
     masks.load_state_dict(request.masks)
     train, validation = augmented(groups.data.train, settings.augment), groups.data.validation
-    masks, rows = masks.to(gated.device), int(request.counts.sum())
+    masks, rows = masks.to(gated.device), round(len(train) / groups.share_of_rows)
     return LocalSource(gated, masks, train, groups.weights, validation, rows), groups
 
 

@@ -111,6 +111,7 @@ class Algorithm:
     settings_type: ClassVar[type[Settings]] = Settings
     has_global_model: ClassVar[bool] = True
     takes_dbe: ClassVar[bool] = True
+    needs_classes: ClassVar[bool] = False  # it cannot learn several labels, or a number
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings

@@ -99,6 +99,7 @@ class GeneratorTraining(ServerPlugin):
 
 class FedGen(Algorithm):
     settings_type = FedGenSettings
+    needs_classes = True
 
     def plugins(self, model: SplitModel) -> dict[str, Plugin]:
         return {"fedgen": Distillation(self.settings.mu)}

@@ -47,9 +47,9 @@ class TrainSettings(Settings):
     `module:function`, from a batch of inputs to a batch."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """With `bfloat16` the extractor trains in mixed precision; weights stay float32."""
-    kernels: Literal["auto", "torch", "compiled", "cuda-graphs"] = "auto"
-    """How the extractor runs: with our sparse backward pass where that applies, as it is, under
-    torch.compile, or compiled into CUDA graphs."""
+    kernels: Literal["auto", "torch", "cuda-graphs"] = "auto"
+    """How the extractor runs: with our own CPU kernels where they apply (the `fast` extra), as it
+    is, or compiled into CUDA graphs."""
 
     def rate(self, round_: int, rounds: int) -> float:
         if round_ <= (past := len(self.past_rates)):

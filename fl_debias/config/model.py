@@ -85,6 +85,12 @@ class Config(Settings):
         return bool(self.coordinator or self.sites)
 
     @property
+    def fits_head(self) -> bool:
+        """Whether the model is a head that comes from exact sums, and not from local steps."""
+        is_plain = self.algorithm.name == "fedavg" and not self.privacy.is_private
+        return self.model.name == "linear" and is_plain
+
+    @property
     def has_prbm(self) -> bool:
         return self.dbe.enabled and self.dbe.prbm
 

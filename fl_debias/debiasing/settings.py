@@ -41,8 +41,6 @@ class BiseSettings(SearchSettings):
     """The operator's data, in the form of `data.path`. Without it, a simulation pools its own."""
     bias_labels: bool = True
     """If false, or if there are none, a briefly trained model's predictions stand in for them."""
-    identifier_rounds: int = Field(default=1, ge=1)
-    """Rounds of one local epoch that train that model."""
     augment: Augmentation = "none"
     """Random changes to the images during the search."""
     baselines: Annotated[list[Baseline], Listed] = ["random", "magnitude"]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bise_pruning.graph.copies import prepare_copy, tied_layers
 from bise_pruning.graph.endings import Ending
+from bise_pruning.samples.targets import Classes, Target
 from fl_debias.base.errors import UserError
 
 
@@ -63,8 +64,7 @@ class Scores(Adapter):
         self.ending = ending
 
     def extract(self, inputs: Tensor) -> Tensor:
-        # The log_softmax also keeps the trace from taking a class for a unit to remove.
-        return self.ending.logits(self.body(inputs)).log_softmax(1)
+        return comparable(self.ending.logits(self.body(inputs)), self.ending.target)
 
 
 class Exit(nn.Module):
@@ -85,6 +85,13 @@ class Exit(nn.Module):
 
 class _Arrived(Exception):
     pass
+
+
+def comparable(outputs: Tensor, target: Target) -> Tensor:
+    """The same for outputs that mean the same, and in a form that the trace will not cut."""
+    if isinstance(target, Classes):
+        return outputs.log_softmax(1)
+    return outputs.flip(1).flip(1)
 
 
 def plain(inputs: Tensor, any_layout: bool = False) -> Tensor:

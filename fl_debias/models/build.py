@@ -15,6 +15,7 @@ from fl_debias.base.settings import Settings, one_of
 from fl_debias.base.supplied import supplied
 from fl_debias.data.dataset import Schema
 from fl_debias.models import small
+from fl_debias.models.linear import linear
 from fl_debias.models.split import SplitModel, split
 from fl_debias.models.text import transformer
 from fl_debias.models.vision import ARCHITECTURES, vision_model
@@ -47,7 +48,9 @@ class ModelSettings(Settings):
     @classmethod
     def _known(cls, name: str) -> str:
         return (
-            name if ":" in name else one_of(name, [*IMAGE_MODELS, "mlp", "transformer", "memory"])
+            name
+            if ":" in name
+            else one_of(name, [*IMAGE_MODELS, "mlp", "linear", "transformer", "memory"])
         )
 
     @field_validator("pretrained")
@@ -105,6 +108,8 @@ def build_model(
             model = small.compact(shape, classes, settings.width)
         elif name == "wavelets":
             model = wavelet_net(shape, classes, settings.width)
+        elif name == "linear":
+            model = linear(shape, classes)
         elif name == "mlp":
             model = small.mlp(shape, classes, settings.width, settings.depth)
         else:
@@ -129,9 +134,9 @@ def _users_model(name: str, schema: Schema, seed: int, with_weights: bool) -> Sp
 
 
 def _adopted(name: str, schema: Schema, seed: int) -> SplitModel:
-    classes = len(schema.labels)
+    classes = schema.task.outputs
     with seeds.seeded(seed, "model"):
-        model = split(_users_module(name, schema), example_inputs(schema), classes)
+        model = split(_users_module(name, schema), example_inputs(schema), classes, schema.task)
     if model.head.out_features != classes:
         raise UserError(f"The model has {model.head.out_features} outputs for {classes} classes.")
     return model
@@ -141,7 +146,7 @@ def _users_module(name: str, schema: Schema) -> nn.Module:
     made = supplied("model") if name == "memory" else import_attribute(name)
     if name != "memory" and not isinstance(made, nn.Module):
         try:
-            made = made(tuple(schema.encoding["shape"]), len(schema.labels))
+            made = made(tuple(schema.encoding["shape"]), schema.task.outputs)
         except Exception as error:
             raise UserError(
                 f"model.name={name} must take (input_shape, classes) and return a model for "

@@ -17,6 +17,7 @@ from bise_pruning.graph.copies import eval_copy
 from bise_pruning.graph.gates import GatedModel
 from bise_pruning.graph.structure import Plan, Structure
 from bise_pruning.graph.surgery import TOLERANCE, difference, remove
+from bise_pruning.samples.targets import Target
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.tensors import snapshot
@@ -50,7 +51,7 @@ def rehearse(
     with lent_randomness(), torch.enable_grad():
         with _trying("trained"):
             model = eval_copy(model).placed(cpu)
-            _train_step(model, inputs, labels)
+            _train_step(model, inputs, labels, schema.task)
         if prunes:
             with _trying("pruned", _WITHOUT_BISE):
                 structure = find_structure(model, example_inputs(schema), "head")
@@ -58,20 +59,20 @@ def rehearse(
                 _search_step(model, structure, inputs)
                 model, plan = remove(model, structure, mask, inputs), structure.plan(mask)
             with _trying("fine-tuned after pruning", _WITHOUT_BISE):
-                _train_step(model, inputs, labels)
+                _train_step(model, inputs, labels, schema.task)
             notes += _left_whole(structure)
         with _trying("saved and loaded"):
             _save_and_load(model, SavedModel(settings, schema, _state(model), plan), inputs)
     return notes
 
 
-def _train_step(model: SplitModel, inputs: Tensor, labels: Tensor) -> None:
+def _train_step(model: SplitModel, inputs: Tensor, labels: Tensor, target: Target) -> None:
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not trained:
         raise UserError("every layer is frozen")
     watches = [layer.register_forward_hook(_refuse_nan) for layer in model.modules()]
     train_mode(model)
-    loss = nn.functional.cross_entropy(model(inputs), labels)
+    loss = target.loss(model(inputs), labels)
     for watch in watches:
         watch.remove()
     try:

@@ -12,8 +12,9 @@ from bise_pruning.graph.copies import clone, eval_copy
 from bise_pruning.graph.endings import Ending, find_ending
 from bise_pruning.graph.surgery import TOLERANCE, difference
 from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.targets import CLASSES, Classes, Target
 from fl_debias.base.errors import UserError
-from fl_debias.models.adapters import Adapter, Copyable, Exit, Features, Scores, plain
+from fl_debias.models.adapters import Adapter, Copyable, Exit, Features, Scores, comparable, plain
 
 
 class SplitModel(Copyable):
@@ -71,11 +72,13 @@ def _shift(offset: Tensor, extractor: nn.Module, args: Any, features: Tensor) ->
 
 
 @torch.no_grad()
-def split(model: nn.Module, example: Tensor, classes: int | None = None) -> SplitModel:
-    """A copy of any classifier, in eval mode, taken apart at the nn.Linear that yields its logits.
+def split(
+    model: nn.Module, example: Tensor, outputs: int | None = None, target: Target = CLASSES
+) -> SplitModel:
+    """A copy of any model, in eval mode, taken apart at the nn.Linear that yields its logits.
 
-    A softmax, log_softmax or sigmoid after that layer is left out, and one logit becomes two.
-    Without such a layer, the model's scores serve as its features.
+    A softmax, log_softmax or sigmoid after that layer is left out, and the one logit of two
+    classes becomes two. Without such a layer, the model's scores serve as its features.
     """
     try:
         model = clone(model).to(example.device)
@@ -83,7 +86,7 @@ def split(model: nn.Module, example: Tensor, classes: int | None = None) -> Spli
             model.float()
         example = plain(example)
         model = eval_copy(model, example)
-        ending = find_ending(model, example, classes=classes)
+        ending = find_ending(model, example, classes=outputs, target=target)
     except Exception as error:
         raise UserError(
             f"The model cannot take inputs of shape {list(example.shape[1:])}: {failure(error)}."
@@ -105,18 +108,19 @@ def _at_head(model: nn.Module, ending: Ending, example: Tensor) -> SplitModel | 
     body, whole = clone(model), clone(model)
     head = body.get_submodule(ending.layer)
     assert isinstance(head, nn.Linear)
+    own = _by_class(head) if isinstance(ending.target, Classes) else head
     if head is body:
-        return SplitModel(nn.Identity(), _by_class(head))
+        return SplitModel(nn.Identity(), own)
     exit_ = Exit(head)
     for name, module in list(body.named_modules(remove_duplicate=False)):
         if module is head:
             body.set_submodule(name, exit_)
     with steady(), ending.as_logits(whole):
-        expected = logits_of(whole, example.clone()).log_softmax(1)
+        expected = comparable(logits_of(whole, example.clone(), ending.target), ending.target)
     try:
-        parts = SplitModel(Features(body), _by_class(head))
+        parts = SplitModel(Features(body), own)
         with steady():
-            actual = clone(parts)(example).log_softmax(1)
+            actual = comparable(clone(parts)(example), ending.target)
     except Exception:
         return None  # the forward pass has other uses for the layer
     return parts if difference(actual, expected) <= TOLERANCE else None

@@ -50,5 +50,5 @@ class CountHits(Request[GroupHits]):
     def check(self, sums: GroupHits, sizes: Sizes) -> None:
         hits, asked = sums.table
         is_ordered = ((hits >= 0) & (hits <= asked) & (asked <= self.counts)).all()
-        if not is_ordered or asked.sum() > sizes.train:
+        if not is_ordered or asked.max() > sizes.train:
             raise BadReply(f"its counts are impossible for {sizes.train} samples.")

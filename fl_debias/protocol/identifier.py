@@ -30,4 +30,4 @@ class InferBias(CountGroups):
     model: Tensors
 
     def layout(self, schema: Schema) -> GroupSums:
-        return GroupSums(zeros(len(schema.labels), len(schema.labels)))
+        return GroupSums(zeros(*schema.group_shape[:1] * 2))

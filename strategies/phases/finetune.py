@@ -67,7 +67,9 @@ def _centrally(session: Session, operator: Operator, stage: Stage, start: SplitM
     def work() -> Tensors:
         model, recipe = operator.copy_of(start), recipe_of(stage, session.config.bise)
         session.show_progress(stage.name, 0, 1)
-        sampling = Sampling.of(operator.counts, operator.weights, recipe)
+        sampling = Sampling.of(
+            operator.counts, operator.weights, recipe, operator.data.train.target
+        )
         steps, follows_errors = range(recipe.steps), session.config.goal == "worst-group"
         retrain(model, stage, operator.data.train, sampling, recipe, steps, follows_errors)
         session.show_progress(stage.name, 1, 1)

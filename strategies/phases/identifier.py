@@ -24,13 +24,13 @@ def settle_groups(session: Session) -> None:
         if config.bise.where == "central":
             session.operator = Operator(session.folder, federation.schema, identifier)
         else:
-            GroupWeights.from_counts(session.counts)
+            GroupWeights.from_counts(session.counts, target=federation.schema.task)
     except BiseError as error:
         raise UserError(f"{error} To train without BISE, set bise.enabled=false.") from error
 
 
 def _train_identifier(session: Session) -> SplitModel:
-    """FedAvg from the start, stopped while the model knows little but the shortcut."""
+    """One round of FedAvg, after which the model knows little but the shortcut."""
     model, federation, members = session.initial_model(), session.federation, session.members
 
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
@@ -39,6 +39,6 @@ def _train_identifier(session: Session) -> SplitModel:
         now.state = sums.mean(now.state)
         return {"loss": sums.mean_loss}
 
-    rounds, start = session.config.bise.identifier_rounds, Checkpoint(0, snapshot(model))
-    model.load_state_dict(session.run_rounds("identifier", rounds, start, advance).state)
+    start = Checkpoint(0, snapshot(model))
+    model.load_state_dict(session.run_rounds("identifier", 1, start, advance).state)
     return model

@@ -70,6 +70,11 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
     return start
 
 
+def take_as_it_is(session: Session, stage: Stage, start: Made) -> Made:
+    """With rounds=0."""
+    return start
+
+
 def _sample(session: Session, round_: int) -> list[str]:
     config, members = session.config, session.members
     order = seeds.generator(config.seed, round_, "sample").permutation(len(members))

@@ -215,7 +215,7 @@ def test_only_the_operator_needs_conflicting_samples_and_it_uses_all_its_rows():
 def test_inferred_bias_without_conflicting_samples_is_refused_before_training(where):
     frame = pd.read_csv(table())
     frame.assign(u=frame.y * 2.5, v=frame.y * 1.5).to_csv("rows.csv", index=False)
-    settings = "bise.bias_labels=false", "bise.identifier_rounds=5", f"bise.where={where}"
+    settings = "bise.bias_labels=false", "train.lr=0.5", f"bise.where={where}"
     with pytest.raises(UserError, match="no conflicting samples"):
         run(Path("run"), "data.path=rows.csv", *TABLE, *settings, preset=None)
     assert not Path("run/checkpoints/train").exists()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bise_pruning.samples.indexed import MAX_BATCH_VALUES, Samples
+from bise_pruning.samples.weights import GroupWeights
 from clients.node.client import Client
 from clients.phases.private import noise
 from fl_debias.data.inputs.augment import augmented
@@ -18,7 +19,9 @@ def drawn_batches(
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Inputs, labels and biases. Whatever `chances` the server sent, none exceeds `rate`."""
     train, device = client.data.train, client.run.device
-    rows = noise.poisson_sample(rate * chances.double().clamp(0, 1)[train.labels, *train.biases.T])
+    rows = noise.poisson_sample(
+        rate * GroupWeights(chances.double().clamp(0, 1), []).of(train.codes, train.biases)
+    )
     values = torch.Size(client.run.schema.encoding["shape"]).numel()
     for part in rows.split(max(1, min(_BATCH, MAX_BATCH_VALUES // values))) if len(rows) else ():
         inputs = _inputs(train, part, augment)

@@ -17,7 +17,8 @@ from fl_debias.protocol.private.releases import NoisyMaskGradient
 def gradient(client: Client, request: NoisyMaskGradient) -> Tensors:
     settings, gated = client.config.bise, frozen_model(client.run, request)
     masks = {name: values.to(gated.device) for name, values in request.masks.items()}
-    weights, tau = GroupWeights.of_any(request.counts), settings.tau(request.round)
+    task, tau = client.run.schema.task, settings.tau(request.round)
+    weights = GroupWeights.of_any(request.counts, settings.weighting, task)
     sums = zeros_of(client, request)
     batches = drawn_batches(client, request.rate, request.chances, settings.augment)
     for inputs, labels, biases in batches:
@@ -26,10 +27,11 @@ def gradient(client: Client, request: NoisyMaskGradient) -> Tensors:
             gates = torch.rand_like(logits) < torch.sigmoid(logits / tau)
         else:
             gates = gated.structure.mask(logits[0]).expand_as(logits)
-        output, features = gated(inputs, gates := gates.float().requires_grad_())
-        losses = functional.cross_entropy(output, labels, reduction="none")
+        output, features = gated(inputs, gates := gates.float().requires_grad_(), task)
+        groups = task.codes(labels).cpu(), biases.cpu()
+        losses = (task.losses(output, labels) * weights.shares(*groups).to(output)).mean(1)
         found: Tensors = {}
-        conflicting = weights.conflicting(labels.cpu(), biases.cpu()).to(gated.device)
+        conflicting = weights.conflicting(*groups).to(gated.device)
         for at, slopes in request.slopes.items():
             bias, counts = biases[:, int(at)], conflicting[:, int(at)]
             probe = masks[f"probes.{at}.weight"], masks[f"probes.{at}.bias"]

@@ -8,10 +8,10 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bise_pruning.graph.surgery import cut
-from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.targets import UNKNOWN
+from bise_pruning.samples.weights import GroupWeights, count_groups
 from clients.node.client import Client
 from clients.phases.private.gradients import clipped_sum, clipping, finite
 from clients.phases.private.replies import Replies
@@ -24,7 +24,6 @@ from fl_debias.protocol.private.releases import (
     NoisyGradient,
     Release,
 )
-from fl_debias.scores.counts import count_hits
 
 
 @torch.no_grad()
@@ -43,10 +42,11 @@ def gradient(client: Client, request: NoisyGradient) -> Tensors:
     # Not strict: of weights that are tied, one name comes.
     model.eval().load_state_dict(request.trained | request.fixed, strict=False)
     offsets, pull = request.offsets.to(run.device), _pull(client, request.consensus)
-    smoothing = 0.0 if is_first else config.bise.finetune.label_smoothing
+    task, weights = run.schema.task, GroupWeights(request.chances.float().to(run.device), [])
 
-    def loss(logits: Tensor, features: Tensor, labels: Tensor, shifts: Tensor) -> Tensor:
-        own = _cross_entropy(logits + shifts, labels, smoothing)
+    def loss(logits: Tensor, features: Tensor, *columns: Tensor) -> Tensor:
+        labels, shifts, shares = columns
+        own = (task.losses(logits + shifts, labels) * shares).mean(1)
         return own if pull is None else own + _bounded(features) @ pull
 
     sums = zeros_of(client, request)
@@ -54,14 +54,17 @@ def gradient(client: Client, request: NoisyGradient) -> Tensors:
     for inputs, labels, biases in drawn_batches(client, request.rate, request.chances, augment):
         shifts = offsets[tuple(biases.T)].expand(len(labels), -1)
         names, bound = list(request.trained), config.train.clip or 1
-        gradients, logits = clipped_sum(model, names, bound, loss, inputs, labels, shifts)
+        shares = weights.shares(codes := task.codes(labels), biases)
+        gradients, logits = clipped_sum(model, names, bound, loss, inputs, labels, shifts, shares)
         for name, own in gradients.items():
             sums[f"gradient/{name}"] += own.cpu()
-        sums["loss"] += loss_sum(_cross_entropy(logits + shifts, labels))
+        sums["loss"] += loss_sum(task.losses(logits + shifts, labels).mean(1))
         if request.counts_hits:
-            samples = Samples(id, labels.cpu(), biases.cpu())
-            hits = count_hits(logits.argmax(1).cpu(), samples, run.schema.group_shape)
-            sums["hits"] += right_and_wrong(hits)
+            right, shape = task.hits(logits, labels), run.schema.group_shape
+            tables = [
+                count_groups(codes.where(own, UNKNOWN), biases, shape) for own in (right, ~right)
+            ]
+            sums["hits"] += torch.stack(tables).cpu() / codes.shape[1] ** 0.5
     return sums
 
 
@@ -76,11 +79,6 @@ def loss_sum(losses: Tensor) -> Tensor:
 def right_and_wrong(hits: Tensor) -> Tensor:
     """From hits and rows, which a record may move both."""
     return torch.stack([hits[0], hits[1] - hits[0]])
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-    logs = functional.log_softmax(logits, 1)
-    return -logs.gather(1, labels[:, None])[:, 0].lerp(logs.mean(1), smoothing)
 
 
 def _bounded(features: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from fl_debias.debiasing.stages import GLOBAL, Stage, later_stages
 _WEIGHTS = {
     "values": 6,
     "groups": 2,
+    "centre": 6,
     "features": 2,
     "train": 55,
     "search": 8,
@@ -28,7 +29,7 @@ def noise_for(config: Config, purpose: str, sampling: float = 1.0, share: float 
 
 
 def share_of_one(config: Config, purpose: str) -> float:
-    """`purpose` is a stage's name, or values, groups, features or hits."""
+    """`purpose` is a stage's name, or values, groups, centre, features or hits."""
     stages = [GLOBAL, *later_stages(config.bise if config.debiases else None, config.thresholds)]
     if purpose == "hits":  # validation and test rows pay for nothing else
         return 1 / len(stages)
@@ -36,6 +37,7 @@ def share_of_one(config: Config, purpose: str) -> float:
     releases = {
         "values": ("values", 2 * is_measured),
         "groups": ("groups", 1),
+        "centre": ("centre", config.model.name == "linear"),
         "features": ("features", config.rounds * pulls_means(config)),
     } | {stage.name: (stage.phase, steps_of(config, stage)) for stage in stages}
     total = sum(_WEIGHTS[kind] for kind, count in releases.values() if count)
@@ -52,4 +54,5 @@ def steps_of(config: Config, stage: Stage) -> int:
 
 
 def pulls_means(config: Config) -> bool:
-    return config.dbe.enabled and config.dbe.mean_regularization
+    """A linear model's features are fixed, and centred already."""
+    return config.dbe.enabled and config.dbe.mean_regularization and config.model.name != "linear"

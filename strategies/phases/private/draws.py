@@ -22,13 +22,15 @@ class Draw:
     @classmethod
     def of(cls, session: Session, stage: Stage, weights: Tensor) -> "Draw":
         """In proportion to the groups' `weights`, unless a tiny group would leave too few rows."""
-        config, counts, budget = session.config, session.counts, session.config.privacy.budget
+        config, budget = session.config, session.config.privacy.budget
+        # A row with several answers is a part of a row in each of their groups.
+        counts = session.counts.double() / len(session.federation.schema.task.tables(weights))
         share = share_of_one(config, stage.name) * steps_of(config, stage)
         fewest = _ROWS_TO_NOISE * budget.noise_for(share * budget.allowance)
         chances = (weights / weights.max()).double()
         while (pool := float((chances * counts).sum())) < fewest and chances.min() < 1:
             chances = (1.25 * chances).clamp(1e-9, 1)
-        rate = float(f"{min(1, config.privacy.sampling * int(counts.sum()) / pool):.3g}")
+        rate = float(f"{min(1, config.privacy.sampling * float(counts.sum()) / pool):.3g}")
         return cls(rate, chances, noise_for(config, stage.name, rate), rate * pool)
 
     @property

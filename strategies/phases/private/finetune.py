@@ -21,7 +21,10 @@ def finetune(session: Session, stage: Stage, start: Made) -> Made:
         return without_noise.finetune(session, stage, start)
     config, counts = session.config, session.counts
     made, recipe = Made(copy.deepcopy(start.model), start.plan), recipe_of(stage, config.bise)
-    sampling = Sampling.of(counts, GroupWeights.of_any(counts, config.bise.weighting), recipe)
+    task = session.federation.schema.task
+    sampling = Sampling.of(
+        counts, GroupWeights.of_any(counts, config.bise.weighting, task), recipe, task
+    )
     descent, follows_errors = Descent(session, stage, made), config.goal == "worst-group"
     state = descent.now.state
     state.setdefault("emphasis", torch.ones(counts.shape))

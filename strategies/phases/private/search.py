@@ -29,7 +29,9 @@ class NoisySource(search.FederatedSource):
         self, session: Session, model: SplitModel, structure: Structure, masks: Masks
     ) -> None:
         super().__init__(session, model, structure, masks)
-        weights = GroupWeights.of_any(session.counts, masks.settings.weighting)
+        weights = GroupWeights.of_any(
+            session.counts, masks.settings.weighting, session.federation.schema.task
+        )
         self._draw = Draw.of(session, PRUNED, weights.table)
         self._biases = range(len(masks.probes) if masks.settings.gamma else 0)
         for at in self._biases:  # as buffers they are in every checkpoint

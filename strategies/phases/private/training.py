@@ -18,7 +18,7 @@ from strategies.session import Made, Session
 def train(session: Session, stage: Stage, start: Made) -> Made:
     config, counts, descent = session.config, session.counts, Descent(session, stage, start)
     draw, state = Draw.of(session, stage, torch.ones(counts.shape)), descent.now.state
-    offsets = torch.zeros(counts.shape).movedim(0, -1)
+    offsets = torch.zeros(*counts.shape[1:], start.model.head.out_features)
 
     def step(round_: int, is_first: bool) -> None:
         if is_first and pulls_means(config):
