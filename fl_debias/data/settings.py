@@ -40,6 +40,8 @@ class DataSettings(Holder):
     """Set for you: marks the object that was passed as `data=` in Python."""
     all_test: bool = False
     """Set for you by `evaluate`: every labelled row is a test row."""
+    as_held: bool = False
+    """Set for you: a model that is taken as it is gets its inputs unscaled."""
     cache: AbsolutePath = Path("data")
     """Where downloads and decoded images go."""
     rho: float = Field(default=0.95, gt=0, le=1)
@@ -70,13 +72,17 @@ class DataSettings(Holder):
     holdout: Annotated[list[str], _AS_TEXT, Listed] = []
     """Clients that never train. All their rows are test rows, and are scored apart."""
     group: str | None = None
-    """The column, such as a patient's id, whose rows stay in one split."""
+    """The column, such as a patient's id, whose rows stay in one split. By default one that
+    plainly names a person; `none` splits row by row."""
     split: str | None = None
     """The column that says train, validation or test (or 0, 1, 2)."""
     image: str | None = None
     """The column of image files."""
     text: str | None = None
     """The column of texts."""
+    features: Annotated[list[str], Listed] = []
+    """The only columns that the model reads, beside any text or image. By default all of a table's
+    and none of an image list's."""
     bias_as_feature: bool = False
     """Let the model see a table's bias columns."""
     ignore: Annotated[list[str], Listed] = []
@@ -104,6 +110,8 @@ class DataSettings(Holder):
     """`point` or `comma`, where a table's numbers leave it open."""
     image_size: int | None = Field(default=None, ge=8, le=1024)
     """Side, in pixels, that image files are resized to. For your own: theirs, up to 64."""
+    skip_unreadable: bool = False
+    """Leave out images that are missing or corrupt, and count them in the report."""
     pixel_range: Annotated[list[float], Listed] = []
     """The values of black and white in images that are not 8-bit, such as `0,4095`. In
     simulation they are found from the files."""
@@ -135,6 +143,13 @@ class DataSettings(Holder):
     @classmethod
     def _known(cls, name: str) -> str:
         return name if ":" in name else one_of(name, [*BENCHMARKS, *OWN])
+
+    @field_validator("task")
+    @classmethod
+    def _kind(cls, task: str | None) -> str | None:
+        from fl_debias.tasks.table import TASKS  # it imports PyTorch
+
+        return task and one_of(task, TASKS)
 
     @field_validator("bands")
     @classmethod

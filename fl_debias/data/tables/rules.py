@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fl_debias.base.settings import Listed, Settings
+from fl_debias.base.settings import Settings
 
 
 class Rules(Settings):
@@ -56,11 +56,14 @@ class Rules(Settings):
     """Only identifiers and empty columns are left out."""
     groups_people: bool = True
     """A column that plainly names a person is the default `data.group`."""
-
-    codes: Annotated[list[str], Listed] = []
-    """The codes for missing that training found, such as `weight:-999`."""
-    units: Annotated[list[str], Listed] = []
-    """How training found each column written, such as `weight:kg` or `seen:day-first`."""
+    skips_unlabelled: bool = True
+    """A row of totals is left out, and a row without a label has no say in any column."""
+    folds_are_no_split: bool = True
+    """Only a column named split is taken for one when it holds 0, 1 and 2."""
+    full_depth: bool = True
+    """Each image keeps its depth, and is scaled by its own tags and bits."""
+    groups_repeats: bool = True
+    """Rows that hold the same image or input stay in one split."""
 
 
 class SiteMapping(Settings):
