@@ -38,7 +38,7 @@ from fl_debias.protocol.scoring import (
 )
 from fl_debias.protocol.sums import zeros
 from fl_debias.scores import binary
-from fl_debias.scores.counts import count_hits
+from fl_debias.scores.counts import count_answers, count_hits
 from fl_debias.scores.paired import count_disagreements
 
 
@@ -61,20 +61,27 @@ def score(client: Client, request: Score) -> ScoreSums:
     private = client.store.load(request.versions.get(client.name))
     shared, personal, offset = _models(client, request, private)
     logits = _test_logits(client, shared, personal, offset)
-    counts, is_binary = _count(client, logits), len(schema.labels) == 2
+    counts, is_binary = (
+        _count(client, logits),
+        schema.task.reads == "names" and len(schema.labels) == 2,
+    )
     classes = {name: _two_classes(own, data.test) for name, own in logits.items() if is_binary}
 
     validation, predicted = zeros(2, *schema.group_shape), zeros(*schema.group_shape)
     if "test" in logits:
-        guesses = _logits(shared, shared.features(data.validation), data.validation).argmax(1)
-        validation = count_hits(guesses, data.validation, schema.group_shape)
-        predicted = count_groups(logits["test"].argmax(1), data.test.biases, schema.group_shape)
+        guesses = _logits(shared, shared.features(data.validation), data.validation)
+        validation = count_answers(guesses, data.validation, schema.group_shape)
+        predicted = count_groups(
+            schema.task.guesses(logits["test"]).where(data.test.codes >= 0, -1),
+            data.test.biases,
+            schema.group_shape,
+        )
     hits, rows = counts.personal.tolist()
     steps = round(SPREAD_STEPS * hits / max(rows, 1))
     sums = ScoreSums(
         personal=counts.personal,
         late=counts.personal * (client.name in request.late),
-        floor=_hits(data.train.labels.bincount(minlength=1).argmax(), data.test),
+        floor=_hits(_constant(client), data.test),
         spread=torch.tensor([rows > 0, steps, steps**2]),
         repeats=_repeats(client.shard),
         missed=torch.tensor([_missed(classes.get(name)) for name in ("personal", "test")]),
@@ -180,14 +187,22 @@ def _logits(model: SplitModel, features: Tensor, samples: Samples) -> Tensor:
 
 def _count(client: Client, logits: Tensors) -> RoundScores:
     test, shape = client.data.test, client.run.schema.group_shape
-    own = _hits(logits["personal"].argmax(1), test)
+    own = _hits(logits["personal"], test)
     if "test" not in logits:
         return RoundScores(zeros(2, *shape), own)
-    return RoundScores(count_hits(logits["test"].argmax(1), test, shape), own)
+    return RoundScores(count_answers(logits["test"], test, shape), own)
 
 
-def _hits(predictions: Tensor, samples: Samples) -> Tensor:
-    return torch.tensor([int((predictions == samples.labels).sum()), len(samples)])
+def _constant(client: Client) -> Tensor:
+    train, schema = client.data.train, client.run.schema
+    rows = count_groups(train.codes, train.biases[:, :0], schema.group_shape[:1])
+    return schema.task.offsets(rows + 0.5).expand(len(client.data.test), -1)
+
+
+def _hits(outputs: Tensor, samples: Samples) -> Tensor:
+    known = (samples.codes >= 0).sum(1).clamp(min=1)
+    hits = samples.target.hits(outputs, samples.labels).sum(1) / known
+    return torch.tensor([round(float(hits.double().sum())), len(samples)])
 
 
 def _repeats(shard: Shard) -> Tensor:
@@ -207,7 +222,11 @@ def _missed(own: TwoClasses | None) -> list[int]:
 
 def _against(client: Client, request: Score, stage: str, logits: Tensors) -> Tensor:
     shape, earlier = client.run.schema.group_shape, answers.kept_labels(client, stage)
-    if earlier is None or client.name in request.earlier[stage]:  # or they are an older model's
+    if (
+        earlier is None
+        or client.run.schema.task.reads != "names"
+        or client.name in request.earlier[stage]
+    ):  # or they are an older model's
         return zeros(3, *shape)
     return count_disagreements(earlier, logits["test"].argmax(1), client.data.test, shape)
 

@@ -65,9 +65,6 @@ class Score(Request[ScoreSums]):
         require_hits(sums.floor, sizes.test)
         require_hits(sums.test, sizes.test, may_be_empty=True)
         require_hits(sums.validation, sizes.validation, may_be_empty=True)
-        require_hits(sums.predicted.expand(2, *sums.predicted.shape), int(sums.test[1].sum()))
-        for table in (sums.late, *(own[:2] for own in sums.disagreements.values())):
-            require_hits(table, min(int(table[1].sum()), sizes.test))
         if sums.repeats < sizes.test or any((t < 0).any() for t in sums.tables(True).values()):
             raise BadReply("its counts are impossible.")
 
@@ -158,6 +155,9 @@ class OwnFigures(Question[Figures]):
 
 def require_hits(table: Tensor, rows: int, may_be_empty: bool = False) -> None:
     hits, totals = table
-    is_whole = totals.sum() == rows or (may_be_empty and not totals.any())
+    if totals.dim():  # by group, where a row counts once for each of its known labels
+        is_whole = totals.max() <= rows and totals.sum() <= rows * max(1, len(totals) // 2)
+    else:
+        is_whole = totals == rows
     if not is_whole or (hits < 0).any() or (hits > totals).any():
         raise BadReply(f"its counts are impossible for {rows} samples.")

@@ -37,10 +37,10 @@ def on_absences(folder: RunFolder, choice: Json | None) -> list[str]:
 
 
 def on_models(summary: Json, results: Json, scorer: Scorer) -> list[str]:
-    used, labels = used_stage(summary), scorer.schema.labels
+    used, labels = used_stage(summary), scorer.schema.task.code_names
     stored = {name: results[name] for name in summary["stages"]}
     warnings = []
-    if len(labels) == 2:
+    if "by_bias" in summary["stages"][used]:
         own, title = summary["stages"][used], STAGES[used].title
         for place, scores in (("", own), (" at the held-out clients", own.get("held_out", {}))):
             warnings += _few(list(_missed_groups(scores, title, place, labels)))

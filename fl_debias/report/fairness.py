@@ -29,7 +29,9 @@ def fairness_sections(stages: Json, results: dict[str, Json], scorer: Scorer) ->
         for stage, test in tests.items():
             hits, totals = (against_labels(table, position) for table in test)
             title = f"{STAGES[stage].title.capitalize()} model"
-            drawn[title] = charts.heat_map(title, (hits / totals).numpy(), schema.labels, values)
+            drawn[title] = charts.heat_map(
+                title, (hits / totals).numpy(), schema.task.code_names, values
+            )
         text = (
             "Percent correct on test data. A model that leans on the shortcut is blue only "
             "where label and bias go together."
@@ -82,7 +84,7 @@ def _groups(tests: dict[str, torch.Tensor], schema: Schema, repeats: float) -> S
     for at in present[:_MOST_GROUPS]:
         names = [
             own[code]
-            for own, code in zip((schema.labels, *schema.biases.values()), at, strict=True)
+            for own, code in zip((schema.task.code_names, *schema.biases.values()), at, strict=True)
         ]
         scores = [(test.numpy()[0][at], test.numpy()[1][at]) for test in tests.values()]
         cells = [

@@ -29,7 +29,7 @@ def feature_analysis(
     test = pooled(list(shards.values())).encode(schema).test
     owners = np.repeat(np.arange(len(shards)), [len(shard.test) for shard in shards.values()])
     rows = seeds.generator(config.seed, "analysis").permutation(len(test))[:MDL_SAMPLES]
-    if len(rows) < 10:
+    if len(rows) < 10 or schema.task.reads != "names":
         yield lambda: {}
         return
     samples = test.subset(torch.from_numpy(rows))

@@ -39,7 +39,11 @@ class Scorer:
         config, roster = folder.config(), storage.read_json(folder.roster_file)
         training = torch.tensor(roster["counts"])
         is_weighted = config.thresholds or (config.debiases and not config.infers_bias)
-        weights = GroupWeights.of_any(training) if is_weighted else None
+        weights = (
+            GroupWeights.of_any(training, target=Schema(**roster["schema"]).task)
+            if is_weighted
+            else None
+        )
         copies = len(COLOURS) if config.data.name == "digits" else 1
         return cls(Schema(**roster["schema"]), training, weights, copies)
 
@@ -81,7 +85,7 @@ class Scorer:
     ) -> list[Json]:
         """From one stage to a later one, on the same test rows."""
         before, after = tables(results[old], part), tables(results[new], part)
-        if "test" not in before or "test" not in after:
+        if self.schema.task.reads != "names" or "test" not in before or "test" not in after:
             return []
         disagreements, names = after.get(f"disagreements/{old}"), list(self.schema.biases)
         found = paired.changes(before, after, disagreements, self.repeats(after), level)
@@ -100,10 +104,10 @@ class Scorer:
             "gaps": {
                 name: gaps(test, counts["predicted"], bias, repeats)
                 for bias, name in enumerate(self.schema.biases)
-                if "predicted" in counts
+                if "predicted" in counts and self.schema.task.reads == "names"
             },
         }
-        if len(self.schema.labels) == 2:
+        if self.schema.task.reads == "names" and len(self.schema.labels) == 2:
             scores |= self._two_classes(test, result.get(f"{part}ranking"))
         return scores
 

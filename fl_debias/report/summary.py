@@ -41,7 +41,7 @@ def _summarise(folder: RunFolder, status: str, choice: Json | None) -> Json:
         "status": status,
         "error": None,
         "rounds": config.rounds,
-        "seconds_per_round": statistics.median(seconds),
+        "seconds_per_round": statistics.median(seconds or [0]),
         "bytes_sent": sum(row.get("bytes", 0) for row in metrics),
         "commonest_label_accuracy": accuracy(tables(results[GLOBAL.name]).get("floor")),
         "mdl_bits": (folder.result("analysis") or {}).get("mdl_bits"),

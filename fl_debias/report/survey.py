@@ -20,12 +20,11 @@ def print_survey(console: Console, survey: Survey) -> None:
         if names := list(schema.encoding.get(sort, ())):
             more = f" and {len(names) - _MOST_ROWS} more" * (len(names) > _MOST_ROWS)
             console.print(f"{title}: {', '.join(names[:_MOST_ROWS])}{more}.")
+    names = schema.task.code_names
     rows = [["client", "train", "validation", "test", "classes", "commonest label"]]
     for name, shard in list(survey.shards.items())[:_MOST_ROWS]:
-        by_label = survey.counts[name].reshape(len(schema.labels), -1).sum(1)
-        commonest = (
-            f"{schema.labels[int(by_label.argmax())]} ({by_label.max() / by_label.sum():.0%})"
-        )
+        by_label = survey.counts[name].reshape(len(names), -1).sum(1)
+        commonest = f"{names[int(by_label.argmax())]} ({by_label.max() / by_label.sum():.0%})"
         if name in config.data.holdout:
             rows.append([name, "0", "0", str(len(shard.test)), "", "held out"])
             continue
@@ -43,7 +42,7 @@ def print_survey(console: Console, survey: Survey) -> None:
     counts = torch.stack(list(survey.counts.values())).sum(0)
     for position, (bias, values) in enumerate(schema.biases.items()):
         table = against_labels(counts, position)
-        body = zip(schema.labels[:_MOST_ROWS], table[:, :_MOST_COLUMNS].tolist(), strict=False)
+        body = zip(names[:_MOST_ROWS], table[:, :_MOST_COLUMNS].tolist(), strict=False)
         console.print(f"Training samples by label and {bias}:")
         print_table(
             console,

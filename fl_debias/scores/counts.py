@@ -14,6 +14,13 @@ def count_hits(predictions: Tensor, samples: Samples, shape: tuple[int, ...]) ->
     return torch.stack([hits, count_groups(samples.labels, samples.biases, shape)])
 
 
+def count_answers(outputs: Tensor, samples: Samples, shape: tuple[int, ...]) -> Tensor:
+    """[2, *shape]: each group's right answers, and all that are known."""
+    codes = samples.codes
+    right = codes.where(samples.target.hits(outputs, samples.labels), -1)
+    return torch.stack([count_groups(own, samples.biases, shape) for own in (right, codes)])
+
+
 def accuracy(hits: Tensor | None) -> float | None:
     if hits is None or hits[1].sum() == 0:
         return None

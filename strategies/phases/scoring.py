@@ -55,7 +55,12 @@ def score(session: Session, stage: Stage, made: Made) -> None:
             result[f"{part}counts"] = {name: table.tolist() for name, table in tables.items()}
             clients |= {name: {} for name in senders}
             heard += senders
-            if len(schema.labels) == 2 and sums.test.any() and not stage.is_baseline:
+            if (
+                schema.task.reads == "names"
+                and len(schema.labels) == 2
+                and sums.test.any()
+                and not stage.is_baseline
+            ):
                 scored = [name for name in own if name in clients]
                 ranking = _ranking(session, request, scored, quorum)
                 # Clients that are away now may have been in the earlier one.
