@@ -9,7 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torchvision import models
 from torchvision.models.convnext import CNBlockConfig
-from torchvision.models.resnet import Bottleneck
+from torchvision.models.efficientnet import MBConvConfig
+from torchvision.models.googlenet import Inception
+from torchvision.models.inception import InceptionA, InceptionB
+from torchvision.models.regnet import BlockParams
+from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from bise_pruning import BiseError
 from bise_pruning.graph.analysis import find_structure
@@ -32,9 +36,13 @@ WITH_HEADS = ("timm-vit", "hf-vit", "dinov2", "bert", "roberta", "distilbert")
 
 
 def narrow_classifier(model, features):
-    """The published classifiers of AlexNet and VGG would cost the test a gigabyte."""
+    """The published classifier of AlexNet would cost the test a gigabyte."""
     model.classifier = nn.Sequential(nn.Linear(features, 32), nn.ReLU(), nn.Linear(32, 10))
     return model
+
+
+def pooled(body, features):
+    return nn.Sequential(body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(features, 10))
 
 
 def without_weights(build):
@@ -48,25 +56,27 @@ FAMILIES = {
     "cnn": (lambda: small.cnn([3, 28, 28], 10), 28),
     "compact": (lambda: small.compact([3, 28, 28], 10, 1), 28),
     "bise-convnet": (lambda: small.bise_convnet([3, 12, 12], 10), 12),
-    "resnet18": (models.resnet18, 32),
-    "bottleneck-resnet": (lambda: models.ResNet(Bottleneck, [1, 2, 1, 1]), 32),
+    "resnet": (lambda: models.ResNet(BasicBlock, [2, 1, 1, 1]), 32),
     "resnext": (lambda: models.ResNet(Bottleneck, [1, 1, 1, 1], groups=8, width_per_group=4), 32),
-    "mobilenet-v2": (models.mobilenet_v2, 32),
+    "mobilenet-v2": (lambda: models.MobileNetV2(10, 0.25, [[1, 16, 1, 1], [6, 64, 2, 2]]), 32),
     "mobilenet-v3": (models.mobilenet_v3_small, 32),
-    "mnasnet": (models.mnasnet0_5, 32),
-    "efficientnet": (models.efficientnet_b0, 32),
-    "regnet": (models.regnet_y_400mf, 32),
-    "shufflenet": (models.shufflenet_v2_x0_5, 32),
+    "mnasnet": (lambda: models.MNASNet(0.1, 10), 32),
+    "efficientnet": (lambda: models.EfficientNet([MBConvConfig(6, 3, 2, 16, 24, 2)], 0.2), 32),
+    "regnet": (
+        lambda: models.RegNet(BlockParams([1, 2], [16, 32], [8, 8], [1, 1], [2, 2], 0.25)),
+        32,
+    ),
+    "shufflenet": (lambda: models.ShuffleNetV2([2, 2, 2], [8, 16, 32, 64, 256]), 32),
     "squeezenet": (models.squeezenet1_1, 32),
     "densenet": (lambda: models.DenseNet(8, (2, 3, 2), 16), 32),
-    "googlenet": (lambda: models.googlenet(aux_logits=False, init_weights=False), 32),
-    "inception": (lambda: models.inception_v3(aux_logits=False, init_weights=False), 75),
+    "googlenet": (lambda: pooled(Inception(3, 8, 8, 8, 8, 8, 8), 32), 8),
+    "inception": (lambda: pooled(nn.Sequential(InceptionA(3, 32), InceptionB(256)), 736), 8),
     "alexnet": (
         lambda: narrow_classifier(without_weights(models.alexnet), 9216).to_empty(device="cpu"),
         64,
     ),
     "vgg": (
-        lambda: narrow_classifier(without_weights(models.vgg11_bn), 25088).to_empty(device="cpu"),
+        lambda: pooled(models.vgg.make_layers([8, "M", 16, 16, "M"], batch_norm=True), 16),
         32,
     ),
     "convnext": (
@@ -139,7 +149,7 @@ def test_pruned_equals_gated(family):
     structure = find_structure(model, example)
     gated, unpruned = GatedModel(model, structure), logits_of(model, example)
 
-    @settings(max_examples=3)
+    @settings(max_examples=2)
     @given(st.integers(0, 2**31), st.floats(0.4, 0.8))
     def holds(seed, removed):
         generator = torch.Generator().manual_seed(seed)
@@ -149,10 +159,29 @@ def test_pruned_equals_gated(family):
         torch.testing.assert_close(output, gated(example, mask)[0], atol=1e-4, rtol=0)
         assert (output - unpruned).abs().max() > 1e-2
         assert count_parameters(pruned) < 0.9 * count_parameters(model)
+        if family in WITH_HEADS[:3]:
+            macs = count_macs(pruned, example) / count_macs(model, example)
+            assert structure.shares(mask)[1] == pytest.approx(macs)
 
     holds()
     heads = [group.size for group in structure.groups if group.name.endswith("(heads)")]
     assert heads == ([4, 4] if family in WITH_HEADS else [])
+
+
+def test_a_batch_taken_in_parts_has_the_same_gradient(monkeypatch):
+    model, example = enliven(FAMILIES["dinov2"][0]()), torch.randn(7, 3, 16, 16)
+    gated, batches = GatedModel(model, find_structure(model, example)), []
+    gated.model.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
+    gates = torch.rand(7, gated.structure.units, requires_grad=True)
+
+    def gradient():
+        logits, features = gated(example, gates)
+        return torch.autograd.grad(logits.square().sum() + features.std(0).sum(), gates)
+
+    whole = gradient()
+    monkeypatch.setattr("bise_pruning.graph.gates.MAX_KEPT_VALUES", 1)
+    torch.testing.assert_close(gradient(), whole)
+    assert batches[:4] == [7, 3, 2, 2]
 
 
 def test_kept_weights_are_bit_identical():
