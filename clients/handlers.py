@@ -20,6 +20,7 @@ from clients.phases import (
     search,
     secure,
     startup,
+    suspects,
     thresholds,
     training,
 )
@@ -29,6 +30,7 @@ from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
 from fl_debias.data.inputs.images import UnreadableImage
+from fl_debias.debiasing.stages import STAGES
 from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
 from fl_debias.protocol.finetune import CountHits, Finetune
 from fl_debias.protocol.head import InputLengths, InputMoments, TryHeads
@@ -42,6 +44,7 @@ from fl_debias.protocol.secure import Deal, OfferKey, Unmask
 from fl_debias.protocol.startup import CountGroups, Describe
 from fl_debias.protocol.statistics import Measure
 from fl_debias.protocol.sums import S, Sum, Total, encode
+from fl_debias.protocol.suspects import Cluster, Examine, TakeAsBias
 from fl_debias.protocol.thresholds import CountTrainingScores
 from fl_debias.protocol.training import OwnUpdate, Train, WarmUp
 
@@ -75,6 +78,9 @@ adds(Train, training.train)
 releases(InputLengths, head.lengths)
 releases(InputMoments, head.moments)
 adds(TryHeads, head.try_heads)
+adds(Cluster, suspects.cluster)
+adds(Examine, suspects.examine)
+adds(TakeAsBias, suspects.take_as_bias)
 adds(TrainProbes, search.train_probes)
 adds(MaskGradient, search.gradient)
 adds(MaskEpoch, search.epoch)
@@ -116,7 +122,7 @@ class _Answers:
 
     def __init__(self, node: Node, order: Order) -> None:
         self.node, self.order, self.reply = node, order, Reply()
-        kind, self.handler = HANDLERS[order.kind]
+        kind, self.handler = HANDLERS.get(order.kind) or _in_modules()[order.kind]
         self.asked = unpack(kind, order.fields, order.tensors)
         needs_digest = order.masking or getattr(self.asked, "noise", 0)
         self.digest = request_digest(order, self.asked) if needs_digest else ""
@@ -163,6 +169,12 @@ class _Answers:
 
     def _client(self, name: str) -> Client:
         return self.node.client(self.order.briefing, name, has_begun=self.asked.category != "query")
+
+
+def _in_modules() -> dict[str, tuple[type[Any], Callable[[Client, Any], Any]]]:
+    """The handlers of the phases that stand in one module."""
+    tables = [stage.module.HANDLERS for stage in STAGES.values() if stage.module]
+    return {kind.__name__: (kind, own[kind]) for own in tables for kind in own}
 
 
 def _known_failure(error: Exception, kind: str) -> Failure | None:

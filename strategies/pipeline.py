@@ -22,6 +22,7 @@ from strategies.phases import (
     scoring,
     search,
     startup,
+    suspects,
     thresholds,
     training,
 )
@@ -48,13 +49,13 @@ def run_experiment(
     torch.set_num_threads(config.threads)
     folder.set_status("running")
     (private.meet if config.privacy.is_private else startup.meet)(session)
-    if config.debiases and not config.privacy.is_private:
+    if config.debiases and not (config.privacy.is_private or config.finds_bias):
         identifier.settle_groups(session)
 
     _make(session, GLOBAL)
     record_last_round(folder, session.metrics)
     with _analysing(session):
-        if later := later_stages(config.bise if config.debiases else None, config.thresholds):
+        if later := later_stages(config.bise if session.debiases else None, config.thresholds):
             write_summary(folder, "running")
             for stage in later:
                 _make(session, stage)
@@ -86,6 +87,8 @@ def _first_model(session: Session) -> SplitModel:
 
 
 def _phase(config: Config, stage: Stage) -> Phase:
+    if stage.module:
+        return stage.module.make
     if stage is GLOBAL and not config.rounds:
         return training.take_as_it_is
     if config.privacy.is_private:
@@ -106,6 +109,8 @@ def _make(session: Session, stage: Stage) -> None:
         made = _phase(session.config, stage)(session, stage, start)
     except BiseError as error:
         raise RunError(str(error)) from error
+    if stage is GLOBAL and session.config.seeks_suspects:  # its scores need the groups
+        suspects.search(session, _first_model(session), made.model)
     (private.score if is_private else scoring.score)(session, stage, made)
     if not stage.is_baseline:
         session.made[stage.name] = made

@@ -44,6 +44,7 @@ class Session:
         board = self.folder.path / "tensorboard" if self.config.tensorboard else None
         self.metrics = MetricsLog(self.folder.metrics_file, board)
         self.versions: dict[str, int] = {}  # of each client's private state, after training
+        self.debiases = self.config.debiases  # or later, once the site is found to be a shortcut
         self.made: dict[str, Made] = {}
         self._on_progress, self._last_logged = on_progress, 0.0
 

@@ -1,14 +1,18 @@
 """A client, and the data and models that it keeps in memory between messages."""
 
+import hashlib
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+import safetensors.torch
 from torch import Tensor
 
 from bise_pruning.graph.gates import GatedModel
+from bise_pruning.graph.structure import Plan
+from bise_pruning.graph.surgery import cut
 from clients.node.identity import Identity
 from clients.node.store import Store
 from fl_debias.base import seeds
@@ -62,7 +66,7 @@ class Client:
         self.run, self.config, self.name, self.shard = run, run.config, name, shard
         self.folder = run.state_root / file_name(name)
         self.store = Store(self.folder)
-        self.features: dict[str, tuple[Tensor, Tensor]] = {}  # for a head, by the model's digest
+        self._features: dict[str, list[Tensor]] = {}  # by the digest of a model
 
     @cached_property
     def data(self) -> ClientData:
@@ -71,6 +75,21 @@ class Client:
             return data
         splits = "train", "validation", "test"
         return replace(data, **{name: resident(getattr(data, name), device) for name in splits})
+
+    def model_of(self, state: Tensors, plan: Plan | None = None) -> SplitModel:
+        """A model of its own, with what `plan` names cut out."""
+        model = cut(self.run.skeleton, plan or {}).placed(self.run.device)
+        model.load_state_dict(state)
+        return model
+
+    def features_under(self, state: Tensors, plan: Plan | None = None) -> list[Tensor]:
+        """Of the training and the validation rows. Those of the last two models are kept."""
+        digest = hashlib.sha256(safetensors.torch.save(state)).hexdigest()
+        if digest not in self._features:
+            model, splits = self.model_of(state, plan), (self.data.train, self.data.validation)
+            self._features = dict([*self._features.items()][-1:])
+            self._features[digest] = [model.features(own).cpu() for own in splits]
+        return self._features[digest]
 
     @property
     def identity(self) -> Identity | None:

@@ -2,24 +2,21 @@
 
 from bise_pruning.finetune.sampling import Sampling
 from bise_pruning.finetune.worst_group import count_hits
-from bise_pruning.graph.structure import Plan
-from bise_pruning.graph.surgery import cut
 from clients.node.client import Client
-from clients.phases.identifier import Groups
-from fl_debias.base.tensors import Tensors, snapshot
+from clients.phases.groups import Groups
+from fl_debias.base.tensors import snapshot
 from fl_debias.data.inputs.augment import augmented
 from fl_debias.debiasing.retraining import recipe_of, retrain
 from fl_debias.debiasing.stages import STAGES
-from fl_debias.models.split import SplitModel
 from fl_debias.protocol.averaging import ModelSums
 from fl_debias.protocol.finetune import CountHits, Finetune, GroupHits
 
 
 def finetune(client: Client, request: Finetune) -> ModelSums:
     stage, groups = STAGES[request.stage], Groups(client, request.counts)
-    model = _model(client, request.plan, request.trained | request.fixed)
+    model = client.model_of(request.trained | request.fixed, request.plan)
     recipe = recipe_of(stage, client.config.bise)
-    sampling = Sampling.of(request.counts, groups.weights, recipe, client.run.schema.task)
+    sampling = Sampling.of(groups.counts, groups.weights, recipe, client.run.schema.task)
     sampling = sampling.emphasised(request.emphasis)
     groups.weights = sampling.weights  # so that its batch and its share follow what is drawn
     recipe = recipe.model_copy(update={"batch_size": groups.batch_size(recipe.batch_size)})
@@ -30,13 +27,7 @@ def finetune(client: Client, request: Finetune) -> ModelSums:
 
 
 def hits(client: Client, request: CountHits) -> GroupHits:
-    model, groups = _model(client, request.plan, request.model), Groups(client, request.counts)
+    model, groups = client.model_of(request.model, request.plan), Groups(client, request.counts)
     samples = augmented(groups.data.train, client.config.bise.finetune.augment)
     with client.seeded(request.round, request.stage, "hits"):
         return GroupHits(count_hits(model, samples, request.counts))
-
-
-def _model(client: Client, plan: Plan, state: Tensors) -> SplitModel:
-    model = cut(client.run.skeleton, plan).placed(client.run.device)
-    model.load_state_dict(state)
-    return model

@@ -1,27 +1,19 @@
 """A client's part in fitting a linear head from sums."""
 
-import hashlib
 from collections.abc import Iterator
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from bise_pruning.finetune.sampling import Sampling
-from bise_pruning.graph.surgery import cut
 from bise_pruning.samples.indexed import Samples
-from bise_pruning.samples.targets import Target
-from bise_pruning.samples.weights import GroupWeights, count_groups
 from bise_pruning.settings import FinetuneSettings
 from clients.node.client import Client
-from clients.phases.identifier import Groups
+from clients.phases.groups import Groups
 from clients.phases.private.gradients import clipping, finite
 from fl_debias.algorithms.head import Rows
 from fl_debias.base.tensors import Tensors
-from fl_debias.models.split import SplitModel
 from fl_debias.protocol.head import LENGTH_BINS, HeadSums, InputLengths, InputMoments, TryHeads
-
-_WITH_OFFSETS = 0.0  # the power of the groups' weights
 
 
 def lengths(client: Client, request: InputLengths) -> Tensors:
@@ -47,61 +39,30 @@ def moments(client: Client, request: InputMoments) -> Tensors:
 
 
 def try_heads(client: Client, request: TryHeads) -> HeadSums:
-    data = Groups(client, request.counts).data if request.balance == "groups" else client.data
-    sampling, splits = _sampling(client, request), (data.train, data.validation)
-    train, validation = (
-        rows_of(features, samples, sampling, request.heads.shape[1])
-        for features, samples in zip(_features(client, request), splits, strict=True)
-    )
+    features = client.features_under(request.model, request.plan)
+    train, validation = rows_for(client, features, request.counts if request.balances else None)
     losses = {"loss": validation.losses(request.heads).sum(1)}
     return HeadSums(train.sums(request.heads), losses, float(train.weights.sum()))
 
 
-def rows_of(features: Tensor, samples: Samples, sampling: Sampling | None, outputs: int) -> Rows:
-    weights, offsets = (samples.codes >= 0).float(), torch.zeros(outputs)
-    if sampling:
-        biases = samples.biases[:, : sampling.counts.dim() - 1]
-        weights = sampling.weights.of_answers(samples.codes, biases)
-        offsets = sampling.offsets[tuple(biases.T)]
-    return Rows(features, samples.labels, samples.target, weights, offsets.expand(len(samples), -1))
+def rows_for(client: Client, features: list[Tensor], counts: Tensor | None) -> list[Rows]:
+    """The training and validation rows. With `counts`, knowing the bias gains a head nothing."""
+    data, task, sampling = client.data, client.run.schema.task, None
+    if counts is not None:
+        groups = Groups(client, counts)
+        # Offsets waste no rows, so weights serve only a target that has no rates to offset.
+        has_rates = bool(task.offsets(torch.arange(1.0, 3)).any())
+        recipe = FinetuneSettings(sampling_power=not has_rates, logit_adjustment=1)
+        data, sampling = groups.data, Sampling.of(groups.counts, groups.weights, recipe, task)
 
+    def rows(own: Tensor, samples: Samples) -> Rows:
+        weights, offsets = (samples.codes >= 0).float(), torch.zeros(len(samples), task.outputs)
+        if sampling:
+            weights = sampling.weights.of_answers(samples.codes, samples.biases)
+            offsets = sampling.offsets[tuple(samples.biases.T)]
+        return Rows(own, samples.labels, task, weights, offsets)
 
-def site_sampling(own: Tensor, task: Target) -> Sampling:
-    """From a site's own rows by code. With its rates in the outputs, knowing it gains nothing.
-
-    A number has no rates, so its bands are weighted.
-    """
-    weights = GroupWeights.of_any(own, "group", task)
-    recipe = FinetuneSettings(sampling_power=power_for(task), logit_adjustment=1)
-    return Sampling.of(own, weights, recipe, task)
-
-
-def power_for(task: Target) -> float:
-    """Offsets waste no rows, so weights do only what offsets cannot."""
-    return _WITH_OFFSETS if task.offsets(torch.arange(1.0, 3)).any() else 1.0
-
-
-def _sampling(client: Client, request: TryHeads) -> Sampling | None:
-    task, train = client.run.schema.task, client.data.train
-    if request.balance == "site":
-        own = count_groups(train.codes, train.biases[:, :0], request.counts.shape[:1])
-        return site_sampling(own, task)
-    if request.balance == "groups":
-        weights = GroupWeights.of_any(request.counts, client.config.bise.weighting, task)
-        recipe = FinetuneSettings(sampling_power=power_for(task), logit_adjustment=1)
-        return Sampling.of(request.counts, weights, recipe, task)
-    return None
-
-
-def _features(client: Client, request: TryHeads) -> tuple[Tensor, Tensor]:
-    """Of the training and the validation rows. They last as long as the model does."""
-    digest = hashlib.sha256(safetensors.torch.save(request.model)).hexdigest()
-    if digest not in client.features:
-        model: SplitModel = cut(client.run.skeleton, request.plan).placed(client.run.device)
-        model.load_state_dict(request.model)
-        train, validation = client.data.train, client.data.validation
-        client.features = {digest: (model.features(train).cpu(), model.features(validation).cpu())}
-    return client.features[digest]
+    return list(map(rows, features, (data.train, data.validation)))
 
 
 def _inputs(client: Client) -> Iterator[Tensor]:

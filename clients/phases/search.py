@@ -9,7 +9,7 @@ from bise_pruning.graph.structure import Structure
 from bise_pruning.search.local import LocalSource
 from bise_pruning.search.masks import Masks
 from clients.node.client import Client, Run
-from clients.phases.identifier import Groups
+from clients.phases.groups import Groups
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors

@@ -38,6 +38,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def outputs(self, head: Tensor) -> Tensor:
+        """Of one head, without the offsets."""
+        return functional.linear(self.features.double(), head[:, :-1], head[:, -1])
+
     def losses(self, heads: Tensor) -> Tensor:
         """[ridges, rows]."""
         parts = [self._losses(outputs, at) for at, _, outputs in self._outputs(heads)]
@@ -156,6 +160,10 @@ def fit(rows: Rows, ridges: Tensor, steps: int = 24) -> Tensor:
         if descent.is_settled:
             break
     return descent.heads
+
+
+def head_of(model: SplitModel) -> Tensor:
+    return torch.column_stack([model.head.weight, model.head.bias]).detach().cpu().double()
 
 
 def with_head(model: SplitModel, head: Tensor) -> SplitModel:

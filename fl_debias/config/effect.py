@@ -71,7 +71,8 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
         f"{algorithm}, which has no global model",
     )
     yield bise.enabled is False, silenced, "bise.enabled is false"
-    yield not config.debiases, silenced, "the data has no bias labels and bise.enabled is not true"
+    may_debias = config.debiases or config.may_take_site
+    yield not may_debias, silenced, "the data has no bias labels and bise.enabled is not true"
     yield bise.schedule == "sampled", "bise.epochs", "bise.schedule is sampled"
     yield bise.schedule == "epochs", "bise.steps", "bise.schedule is epochs"
     probes = "bise.probe_lr bise.probe_momentum bise.probe_weight_decay bise.probe_epochs"
@@ -81,9 +82,8 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     in_rounds = "bise.finetune.rounds bise.finetune.server_momentum"
     yield bise.where == "central", in_rounds, "bise.where is central"
     yield config.goal != "worst-group", "bise.finetune.group_lr", f"goal is {config.goal}"
-    is_flat = config.model.name in ("mlp", "transformer")
+    is_flat = config.model.name in ("mlp", "linear", "transformer")
     yield is_flat, "bise.finetune.mix_statistics", f"{model}, which has no convolution"
-    yield not config.infers_bias, "bise.identifier_rounds", "the data has bias labels"
     retrained = [stage for stage in debiasing_stages(bise) if stage.phase == "finetune"]
     yield all(s.start for s in retrained), "bise.reweighted_factor", "that baseline is not run"
     yield not retrained, "bise.finetune.", "bise.finetune.enabled is false"

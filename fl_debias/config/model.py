@@ -9,7 +9,7 @@ from fl_debias.algorithms.dbe import DbeSettings
 from fl_debias.algorithms.recipe import TrainSettings
 from fl_debias.algorithms.registry import AlgorithmSettings
 from fl_debias.base.settings import AbsolutePath, Listed, Settings
-from fl_debias.data.settings import DataSettings, PartitionSettings
+from fl_debias.data.settings import BENCHMARKS, DataSettings, PartitionSettings
 from fl_debias.data.sources import MAX_CLIENTS
 from fl_debias.debiasing.settings import BiseSettings
 from fl_debias.models.build import ModelSettings
@@ -19,7 +19,15 @@ from fl_debias.scores.choice import Goal
 # These steer the machinery, and may differ from one sitting of a run to the next.
 OPERATIONAL = ("engine", "workers", "gpu_share", "device", "timeout", "quorum", "coordinator")
 # What a run records for itself. Each stands for its section too, and no user sets it.
-STATE = ("data.in_memory", "data.columns", "data.rules", "train.past_rates")
+STATE = (
+    "data.in_memory",
+    "data.columns",
+    "data.rules",
+    "train.past_rates",
+    "data.all_test",
+    "data.as_held",
+    "data.parsing",
+)
 
 
 def is_state(key: str) -> bool:
@@ -44,6 +52,8 @@ class Config(Settings):
     thresholds: bool = False
     """For two classes, add the stage `thresholded`: a decision offset for each bias value, which
     must then be known when predicting."""
+    suspects: bool = False
+    """Where your data names no bias, look for shortcuts. If the site is one, BISE removes it."""
     evaluate_every: int = Field(default=1, ge=1)
     """Rounds between points on the learning curves."""
     analysis: bool = True
@@ -103,6 +113,25 @@ class Config(Settings):
         if self.bise.enabled is None:
             return self.data.has_bias_labels and self.algorithm.kind.has_global_model
         return self.bise.enabled
+
+    @property
+    def seeks_suspects(self) -> bool:
+        is_wanted = self.suspects and (self.data.name not in BENCHMARKS or self.bise.enabled)
+        is_possible = self.algorithm.kind.has_global_model and not self.privacy.is_private
+        return bool(is_wanted and is_possible and not self.data.has_bias_labels)
+
+    @property
+    def finds_bias(self) -> bool:
+        """Whether BISE is asked for, and takes the first suspect as the bias."""
+        is_federated = self.bise.where == "federated"
+        return self.debiases and self.seeks_suspects and self.bise.bias_labels and is_federated
+
+    @property
+    def may_take_site(self) -> bool:
+        """Whether BISE runs unasked if the site proves to be a shortcut."""
+        has_sites = self.is_deployed or self.data.client or self.partition.kind == "file"
+        is_open = self.bise.enabled is None and self.bise.where == "federated"
+        return bool(self.seeks_suspects and is_open and has_sites)
 
     @property
     def infers_bias(self) -> bool:

@@ -1,7 +1,9 @@
 """Every model that a run can make, in the order in which it makes them."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Literal
 
 from fl_debias.debiasing.settings import BiseSettings
@@ -12,27 +14,39 @@ class Stage:
     name: str  # in settings, file names and summary.json
     title: str
     start: str | None  # the stage that it begins from; None for the initial weights
-    phase: str  # what makes it: a key of PHASES in the server's pipeline
+    # What makes it: a key of PHASES in the server's pipeline, or a module that has both sides of
+    # a phase, as `make` and `HANDLERS`.
+    phase: str
     # A baseline has none: it runs if `bise.baselines` names it, and is scored but not stored.
     is_enabled: Callable[[BiseSettings], bool] | None = None
     trains: Literal["all", "head"] = "all"  # in the phase "finetune"
+    releases: int | None = None  # how many a module's phase asks for; None rules out an epsilon
+
+    @property
+    def module(self) -> ModuleType | None:
+        return importlib.import_module(self.phase) if "." in self.phase else None
 
     @property
     def is_baseline(self) -> bool:
         return self.is_enabled is None
 
 
+GIVEN = Stage("given", "given", None, "given", lambda bise: False)  # what `evaluate` scores
 GLOBAL = Stage("global", "global", None, "train", lambda bise: True)
 PRUNED = Stage("pruned", "pruned", GLOBAL.name, "search", lambda bise: True)
 # It starts from whichever stage would be chosen without it, and is no part of BISE.
 THRESHOLDED = Stage("thresholded", "thresholded", GLOBAL.name, "thresholds", lambda bise: False)
+# The global model under the later stages' rule of decision, so that they are compared fairly.
+MOVED = Stage("moved", "global, line moved", GLOBAL.name, "moved")
 STAGES = {
     stage.name: stage
     for stage in (
+        GIVEN,
         GLOBAL,
         PRUNED,
         Stage("finetuned", "fine-tuned", PRUNED.name, "finetune", lambda b: b.finetune.enabled),
         THRESHOLDED,
+        MOVED,
         Stage("random", "random pruning", GLOBAL.name, "random"),
         Stage("magnitude", "magnitude pruning", GLOBAL.name, "magnitude"),
         Stage("last-layer", "last-layer retraining", GLOBAL.name, "finetune", trains="head"),

@@ -1,7 +1,6 @@
 """A linear head from sums: the inputs' moments, and then the loss of some trial heads."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from torch import Tensor
 
@@ -13,9 +12,6 @@ from fl_debias.protocol.requests import BadReply, Request, Sizes
 from fl_debias.protocol.sums import Number, Numbers, Sum, zeros
 
 LENGTH_BINS = 160  # of a quarter of an octave each, on both sides of 1
-
-# What a head is kept from using: nothing, the groups of the bias, or the site.
-Balance = Literal["none", "groups", "site"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +53,7 @@ class TryHeads(Request[HeadSums]):
     plan: Plan
     model: Tensors
     heads: Tensor
-    balance: Balance
+    balances: bool  # whether the heads are kept from using the bias
     counts: Tensor  # of all the clients, by group
 
     def layout(self, schema: Schema) -> HeadSums:

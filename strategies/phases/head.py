@@ -10,7 +10,7 @@ from fl_debias.debiasing.stages import Stage
 from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
 from fl_debias.models.linear import centre
 from fl_debias.models.split import SplitModel
-from fl_debias.protocol.head import LENGTH_BINS, Balance, InputLengths, InputMoments, TryHeads
+from fl_debias.protocol.head import LENGTH_BINS, InputLengths, InputMoments, TryHeads
 from strategies.session import Made, Session
 
 EXCHANGES = 24
@@ -56,24 +56,24 @@ def _through_noise(session: Session, size: int) -> Tensors:
 
 
 def train(session: Session, stage: Stage, start: Made) -> Made:
-    return fitted(session, "train", start, "none", session.config.rounds)
+    return fitted(session, "train", start, False, session.config.rounds)
 
 
 def refit(session: Session, stage: Stage, start: Made) -> Made:
     """The head anew, so that it gains nothing from the bias."""
-    return fitted(session, stage.name, start, "groups", EXCHANGES)
+    return fitted(session, stage.name, start, True, EXCHANGES)
 
 
-def fitted(session: Session, name: str, start: Made, balance: Balance, exchanges: int) -> Made:
+def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: int) -> Made:
     """`start` with the head whose ridge does best on the validation rows."""
     model, federation, head = snapshot(start.model), session.federation, start.model.head
-    clients = session.debiasers if balance == "groups" else session.members
+    clients = session.debiasers if balances else session.members
     has_validation = federation.rows(clients).validation > 0
     ridges = RIDGES if has_validation else torch.tensor([USUAL_RIDGE], dtype=torch.float64)
 
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
         fit = Fit(now.state, ridges)
-        request = TryHeads(start.plan, model, fit.trial, balance, session.counts)
+        request = TryHeads(start.plan, model, fit.trial, balances, session.counts)
         # The same clients throughout. Near the end the gradients add up to almost nothing, so a
         # sum that lacked one client would be that client's own.
         asked, quorum = now.notes.get("clients", clients), 1 if now.notes else None

@@ -13,7 +13,9 @@ from strategies.session import Session
 
 def settle_groups(session: Session) -> None:
     config, federation, identifier = session.config, session.federation, None
-    if config.infers_bias:
+    if getattr(federation.schema, "by_site", False):
+        session.counts = session.counts[..., None]
+    elif config.infers_bias:
         identifier = _train_identifier(session)
         request = InferBias(snapshot(identifier))
         sums, session.debiasers = federation.total(request, session.members, "Counting")
@@ -23,7 +25,7 @@ def settle_groups(session: Session) -> None:
     try:
         if config.bise.where == "central":
             session.operator = Operator(session.folder, federation.schema, identifier)
-        else:
+        elif not getattr(federation.schema, "by_site", False):
             GroupWeights.from_counts(session.counts, target=federation.schema.task)
     except BiseError as error:
         raise UserError(f"{error} To train without BISE, set bise.enabled=false.") from error
