@@ -33,6 +33,10 @@ class Holder(Settings):
         copy._held = None if thing is None else _Held(thing)
         return copy
 
+    @property
+    def thing(self) -> Any:
+        return self._held and self._held.thing
+
     def held(self, argument: str) -> Any:
         """`argument` is the name under which Python's callers pass it."""
         return supplied(argument) if self._held is None else self._held.thing
@@ -82,3 +86,6 @@ def nest(flat: Flat) -> dict[str, Any]:
             place = place.setdefault(name, {})
         place[leaf] = value
     return nested
+
+
+Settings = Holder  # type: ignore[misc]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import safetensors
 
-from fl_debias.base.errors import RunError
+from fl_debias.base.errors import RunError, UserError
 
 if TYPE_CHECKING:  # a service that only keeps processes running has no use for torch
     from fl_debias.base.tensors import Tensors
@@ -67,6 +67,16 @@ def make_private_folder(path: Path) -> None:
         raise RunError(f"Cannot make {path}: {error.strerror}.") from error
 
 
+def require_no_way_out(folder: Path) -> None:
+    """A link in a stranger's folder must not lead us to write or delete elsewhere."""
+    for at, folders, files in os.walk(folder):
+        for path in (Path(at, name) for name in (*folders, *files)):
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(folder):
+                raise UserError(
+                    f"{path} leads out of the run folder. Replace the link with a copy."
+                )
+
+
 def write_json(path: Path, fields: Json, durable: bool = True) -> None:
     text = json.dumps({"format": FORMAT} | fields, indent=1)
     write_bytes(path, f"{text}\n".encode(), durable=durable)
@@ -75,7 +85,7 @@ def write_json(path: Path, fields: Json, durable: bool = True) -> None:
 def read_json(path: Path) -> Json:
     try:
         return _checked(json.loads(path.read_bytes()), path)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UnreadableFile(f"Cannot read {path}: {error}") from error
 
 
@@ -149,7 +159,14 @@ def file_name(text: str) -> str:
     return f"{readable}.{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
+def newer_format(path: Path, number: object) -> UserError:
+    return UserError(
+        f"{path} has format {number}, and this fl-debias reads up to format {FORMAT}; "
+        "upgrade fl-debias to read it."
+    )
+
+
 def _checked(fields: Json, path: Path) -> Json:
     if fields["format"] > FORMAT:
-        raise RunError(f"{path} has format {fields['format']}; upgrade fl-debias to read it.")
+        raise newer_format(path, fields["format"])
     return {key: value for key, value in fields.items() if key != "format"}

@@ -18,7 +18,7 @@ from strategies.pipeline import recording_failure, run_experiment
 
 def run_inline(folder: RunFolder, console: Console) -> None:
     console.print(f"{folder.config().clients} clients, in this process; writing to {folder.path}")
-    transport = InlineTransport(partial(handlers.answer, SimulatedNode(), debug=True))
+    transport = InlineTransport(partial(handlers.answer, SimulatedNode(folder.lent), debug=True))
     with watching(folder, console, "starting") as refresh, _as_a_guest(folder):
         try:
             with recording_failure(folder):

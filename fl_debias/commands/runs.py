@@ -30,6 +30,8 @@ from fl_debias.preflight import (
 
 def start(config: Config, out: Path, console: Console) -> RunFolder:
     RunFolder.require_vacant(out)
+    if config.data.all_test:
+        raise UserError("These settings are an evaluation's. Use `fl-debias evaluate`.")
     if config.is_deployed:
         serving_coordinator(config := with_sites(config))
         folder = RunFolder.create(out, config)
@@ -39,6 +41,10 @@ def start(config: Config, out: Path, console: Console) -> RunFolder:
             console.print(note)
         folder = found.create_folder(out)
         del found  # so that the launcher can let go of the data
+    return launch(folder, console)
+
+
+def launch(folder: RunFolder, console: Console) -> RunFolder:
     with _claimed(folder):
         _launch(folder, console)
     return folder
@@ -70,7 +76,8 @@ def reopen_to_resume(folder: RunFolder, overrides: Flat) -> bool:
         _require_unspent(before, "More rounds")
     if extends and before.train.schedule == "cosine":  # or the rate would jump to a longer cosine
         stored |= {"train.past_rates": past, "train.restart_lr": None}
-    config = _changed(stored, overrides, "resume", ("rounds", *["train.restart_lr"] * extends))
+    allowed = () if before.data.all_test else ("rounds", *["train.restart_lr"] * extends)
+    config = _changed(stored, overrides, "resume", allowed)
     is_complete = folder.summary()["status"] == "completed" and not folder.undelivered()
     if is_complete and not extends:
         return False
@@ -85,6 +92,8 @@ def reopen_to_resume(folder: RunFolder, overrides: Flat) -> bool:
 
 def reopen_to_prune(folder: RunFolder, overrides: Flat) -> Path:
     """Where the earlier results went."""
+    if folder.given():
+        raise UserError("An evaluation changes no model. To debias one, run it with rounds=0.")
     if folder.result(GLOBAL.name) is None:
         raise UserError(f"{folder.path} has not finished training. Use `fl-debias resume` first.")
     _require_unspent(before := folder.config(), "Pruning anew")
@@ -135,19 +144,26 @@ def _launch(folder: RunFolder, console: Console) -> None:
 
 def _survey(config: Config) -> Survey:
     found = survey(config)
+    require_reachable(config)
+    return found
+
+
+def require_reachable(config: Config) -> None:
     if config.engine == "flower" and (config.data.in_memory or config.model.name == "memory"):
         raise UserError("Flower's processes cannot reach objects in memory: use engine=inline.")
-    return found
 
 
 def _check_again(folder: RunFolder, config: Config) -> None:
     if config.is_deployed != folder.config().is_deployed:
         raise UserError("A run cannot move between simulation and real sites.")
-    if not config.is_deployed:
+    config = folder.lent.attached(config)
+    if config.is_deployed:
+        serving_coordinator(config)
+    if config.data.all_test:  # start-up checks the data against its model
+        require_reachable(config)
+    elif not config.is_deployed:
         _survey(config)
-        return
-    serving_coordinator(config)
-    if folder.roster_file.exists():
+    elif folder.roster_file.exists():
         roster = storage.read_json(folder.roster_file)
         schema, counts = Schema(**roster["schema"]), torch.tensor(roster["counts"])
         require_runnable(config, schema, roster["sizes"], counts)
@@ -166,9 +182,10 @@ def _changed(stored: Flat, overrides: Flat, command: str, allowed: tuple[str, ..
 
 @contextmanager
 def _claimed(folder: RunFolder) -> Iterator[None]:
+    folder.require_trusted()
     folder.require_writable()
     storage.make_private_folder(folder.path)
-    with folder.lock("launcher"):
+    with folder.lock("launcher", patience=1):
         with folder.lock("server", patience=15):  # a killed launcher's server soon follows it
             pass
         yield

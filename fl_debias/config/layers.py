@@ -12,7 +12,7 @@ import yaml
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import Flat, did_you_mean, flatten, nest
-from fl_debias.base.storage import FORMAT
+from fl_debias.base.storage import FORMAT, newer_format
 from fl_debias.base.textfiles import read_text
 from fl_debias.migration.settings import upgraded
 
@@ -55,10 +55,7 @@ def format_of(path: Path) -> int:
 
 def _format(settings: Flat, path: Path) -> int:
     if (version := settings.get("format", str(FORMAT))) not in map(str, range(1, FORMAT + 1)):
-        raise UserError(
-            f"{path} has format {version}, and this fl-debias reads up to format {FORMAT}; "
-            "upgrade fl-debias to read it."
-        )
+        raise newer_format(path, version)
     return int(version)
 
 

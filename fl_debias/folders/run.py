@@ -5,28 +5,62 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
+from fl_debias.base.settings import Flat
 from fl_debias.base.storage import Json
+from fl_debias.config.code import require_trusted
 from fl_debias.config.layers import format_of, read_file
 from fl_debias.config.model import Config
-from fl_debias.config.resolve import combine, to_yaml
+from fl_debias.config.resolve import combine, keys_of, to_yaml
 from fl_debias.debiasing.stages import GLOBAL, stored_stages
 from fl_debias.folders.metrics_log import MetricsLog
 from fl_debias.migration.runs import upgraded
+from fl_debias.models.saved import SavedModel
 
 TRAINING_PHASES = ("warm-up", "train")
 
 
+@dataclass(frozen=True, eq=False)
+class Lent:
+    """What a run needs from its caller: objects that no folder holds, and leave to run code."""
+
+    data: Any = None
+    model: Any = None
+    trust: Collection[str] | None = ()  # None where this program wrote or has checked the folder
+
+    @classmethod
+    def of(cls, data: Any, model: Any, trust: Collection[str]) -> "Lent":
+        """From a Python caller's arguments. To pass a model by its name is to trust it."""
+        names = [trust] if isinstance(trust, str) else list(trust)
+        return (
+            cls(data, None, [*names, model]) if isinstance(model, str) else cls(data, model, names)
+        )
+
+    def attached(self, config: Config) -> Config:
+        held = {"data": config.data.holding(self.data), "model": config.model.holding(self.model)}
+        return config.model_copy(update=held)
+
+    def require_trusted(self, settings: Flat, where: Path) -> None:
+        if self.trust is not None:
+            require_trusted(settings, self.trust, where)
+
+
+NOTHING, OWN = Lent(), Lent(trust=None)
+
+
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
+    def __init__(self, path: Path, lent: Lent = OWN) -> None:
+        """A folder that a user names is opened with `open`."""
+        self.path, self.lent = path.expanduser().resolve(), lent
         self.origin = self.path  # differs where `path` is a passing copy, which is only read
         self.config_file = self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
@@ -34,6 +68,7 @@ class RunFolder:
         self.progress_file = self.path / "progress.json"
         self.roster_file = self.path / "federation.json"
         self.report_file = self.path / "report.html"
+        self.card_file = self.path / "model-card.md"
         self.log_file = self.path / "flower.log"
         self.notes_file = self.path / "notes.json"
         self.splits_file = self.path / "splits.csv"
@@ -47,7 +82,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: Path, config: Config) -> "RunFolder":
-        folder = cls(path)
+        folder = cls(path, Lent(config.data.thing, config.model.thing, None))
         cls.require_vacant(path)
         try:
             storage.make_private_folder(folder.path)
@@ -59,23 +94,24 @@ class RunFolder:
         return folder
 
     @classmethod
-    def open(cls, path: Path) -> "RunFolder":
+    def open(cls, path: Path, lent: Lent = NOTHING) -> "RunFolder":
         if not cls(path).config_file.is_file():
             raise UserError(f"{path} is not a run folder: it has no config.yaml.")
-        return cls.at(path)
+        return cls.at(path, lent)
 
     @classmethod
-    def at(cls, path: Path) -> "RunFolder":
+    def at(cls, path: Path, lent: Lent = NOTHING) -> "RunFolder":
         """In today's format. It need not be there yet."""
-        folder = cls(path)
+        folder = cls(path, lent)
         if folder.config_file.is_file() and format_of(folder.config_file) < storage.FORMAT:
-            folder, origin = cls(upgraded(folder.path)), folder.path
+            folder, origin = cls(upgraded(folder.path), lent), folder.path
             folder.origin = origin
         return folder
 
     def require_writable(self) -> None:
         if self.path != self.origin or not os.access(self.path, os.W_OK):
             raise UserError(f"{self.origin} is read-only, or in use by a run that is still going.")
+        storage.require_no_way_out(self.path)
 
     @classmethod
     def require_vacant(cls, path: Path) -> None:
@@ -122,9 +158,31 @@ class RunFolder:
             storage.write_json(path, {"identity": f"{name}-{uuid.uuid4().hex[:8]}"})
         return str(storage.read_json(path)["identity"])
 
-    def config(self) -> Config:
+    def settings(self) -> Flat:
+        """As they are stored, and unchecked."""
         settings, state = read_file(self.config_file)
-        return combine(state | settings, {})
+        known = set(keys_of(Config))
+        return {key: value for key, value in state.items() if key in known} | settings
+
+    def config(self) -> Config:
+        settings = self.settings()
+        # An algorithm is imported for its settings. Other code is imported only to be run.
+        self.lent.require_trusted({"algorithm.name": settings.get("algorithm.name")}, self.origin)
+        return self.lent.attached(combine(settings, {}))
+
+    def require_trusted(self) -> None:
+        """Before it is run again."""
+        self.lent.require_trusted(self.settings(), self.origin)
+        self.given()
+
+    def saved(self, stage: str) -> SavedModel:
+        saved = SavedModel.read(self.models / stage, self.lent.model)
+        self.lent.require_trusted({"model.name": saved.settings.name}, self.origin)
+        return saved
+
+    def given(self) -> SavedModel | None:
+        """The model to score, in a folder of `evaluate`."""
+        return self.saved("given") if (self.models / "given.json").exists() else None
 
     def write_config(self, config: Config) -> None:
         storage.write_bytes(self.config_file, to_yaml(config).encode())
@@ -133,7 +191,7 @@ class RunFolder:
     def summary(self) -> Json:
         if not self.summary_file.exists():
             return {"status": "starting", "stages": {}}
-        return storage.read_json(self.summary_file)
+        return {"status": "starting", "stages": {}} | storage.read_json(self.summary_file)
 
     def set_status(self, status: str, error: str | None = None) -> None:
         summary = self.summary() | {"status": status, "error": error}
@@ -192,6 +250,7 @@ class RunFolder:
             self.metrics_file,
             self.roster_file,
             self.report_file,
+            self.card_file,
         )
         try:
             shutil.rmtree(partial, ignore_errors=True)
@@ -205,6 +264,7 @@ class RunFolder:
 
         storage.write_json(self.summary_file, {"status": "starting", "stages": {}})
         self.report_file.unlink(missing_ok=True)
+        self.card_file.unlink(missing_ok=True)
         kept = (GLOBAL.name, "analysis") if keep_global else ()
         for folder in (self.results, self.models, *personal):
             for path in folder.glob("*"):

@@ -66,6 +66,7 @@ def _new_files(run: OldRun) -> dict[str, bytes]:
     try:
         run.settings, run.state = settings.upgraded(run.settings)
         _unwrap_compiled(run)
+        _mark_shared(run)
         for name in ("schema", "results", "sites"):
             if importlib.util.find_spec(module := f"fl_debias.migration.{name}"):
                 importlib.import_module(module).upgrade(run)
@@ -91,6 +92,13 @@ def _unwrap_compiled(run: OldRun) -> None:
             if any("._orig_mod." in key for key in tensors):
                 bare = {key.replace("._orig_mod.", "."): own for key, own in tensors.items()}
                 run.put_tensors(name, bare, fields)
+
+
+def _mark_shared(run: OldRun) -> None:
+    """Without a global model, no counts of it were kept."""
+    for name in run.names("models/*.json"):
+        if result := run.json(name.replace("models", "results", 1)):
+            (run.json(name) or {})["is_shared"] = "test" in result["counts"]
 
 
 def _inside(folder: Path, name: str | Path) -> Path:

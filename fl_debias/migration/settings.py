@@ -6,6 +6,7 @@ the value under which a run behaves as it did before.
 """
 
 from fl_debias.base.settings import Flat
+from fl_debias.data.tables.rules import Rules
 
 ADDED: Flat = {
     "engine": "flower",
@@ -38,11 +39,24 @@ ADDED: Flat = {
     "partition.shift": 1.0,
     "train.past_rates": [],
     "train.restart_lr": None,
-    "data.task": None,
+    "data.task": "classes",
+    "decision.sensitivity": None,
     "data.audit": [],
+    **dict.fromkeys(("data.all_test", "data.as_held", "suspects"), False),
+    "data.backbone": None,
+    **{
+        f"data.{key}": []
+        for key in ("features", "units", "recode", "parsing.codes", "parsing.units")
+    },
 }
 REMOVED = "calibration.ridge", "bise.identifier_rounds", "bise.finetune.label_smoothing"
 _STATE = "data.in_memory", "data.columns", "data.rules", "train.past_rates"
+_SECOND_RULES = (
+    *("eastern_encodings", "stray_quotes", "arrow_text", "plain_typography", "marks_at_ends"),
+    *("words_among_numbers", "leading_zeros", "people_are_no_features", "bias_bands"),
+    *("client_spellings", "signs_and_initials", "unicode_words", "skips_litter", "composed_names"),
+    "finds_pixel_range",
+)
 
 
 def upgraded(stored: Flat) -> tuple[Flat, Flat]:
@@ -52,4 +66,12 @@ def upgraded(stored: Flat) -> tuple[Flat, Flat]:
         settings["train.kernels"] = "torch"
     state = {key: value for key, value in ADDED.items() if key not in settings}
     state |= {key: settings.pop(key) for key in _STATE if key in settings}
-    return settings, state
+    return settings, state | _parsing(int(state["data.rules"]))
+
+
+def _parsing(edition: int) -> Flat:
+    return {
+        f"data.parsing.{name}": edition > 1 and name in _SECOND_RULES
+        for name, field in Rules.model_fields.items()
+        if field.annotation is bool
+    }
