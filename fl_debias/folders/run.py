@@ -265,13 +265,13 @@ class RunFolder:
         storage.write_json(self.summary_file, {"status": "starting", "stages": {}})
         self.report_file.unlink(missing_ok=True)
         self.card_file.unlink(missing_ok=True)
-        kept = (GLOBAL.name, "analysis") if keep_global else ()
+        kept = (GLOBAL.name, "analysis", "suspects") if keep_global else ()
         for folder in (self.results, self.models, *personal):
             for path in folder.glob("*"):
                 if path.stem not in kept:
                     path.unlink()
         for phase in self.checkpoints.glob("*"):
-            if phase.name not in TRAINING_PHASES:
+            if phase.name not in (*TRAINING_PHASES, "centre", *["clusters"] * keep_global):
                 shutil.rmtree(phase)
         MetricsLog(self.metrics_file).keep(TRAINING_PHASES)
         return target

@@ -31,6 +31,7 @@ class SavedModel:
     schema: Schema
     weights: Tensors
     plan: Plan = field(default_factory=dict)  # what pruning cut from the architecture
+    decision: Json = field(default_factory=dict)  # its calibration and its rule
     is_shared: bool = True  # false where it is of use only with a client's own part
 
     def recipe(self) -> Json:
@@ -38,6 +39,7 @@ class SavedModel:
             "model": self.settings.model_dump(),
             "schema": asdict(self.schema),
             "plan": self.plan,
+            "decision": self.decision,
             "is_shared": self.is_shared,
         }
 
@@ -61,7 +63,7 @@ class SavedModel:
         if not own.agreed.task.outputs:
             raise ValueError("it has no labels")
         settings = own.model.holding(module)
-        return cls(settings, own.agreed, weights, own.plan, own.is_shared)
+        return cls(settings, own.agreed, weights, own.plan, own.decision, own.is_shared)
 
     def build(self) -> SplitModel:
         model = cut(build_model(self.settings, self.schema, 0, with_weights=False), self.plan)
@@ -72,6 +74,7 @@ class _Recipe(BaseModel):
     model: ModelSettings
     agreed: Schema = Field(alias="schema")
     plan: Plan
+    decision: Json = {}
     is_shared: bool = True
 
 
