@@ -1,0 +1,125 @@
+"""A pretrained model as a schema names it: which weights, at what size, and what was cut."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bise_pruning.graph.structure import Plan
+from bise_pruning.graph.surgery import cut
+from fl_debias.base.errors import UserError
+from fl_debias.base.storage import Json
+from fl_debias.data.backbones import networks
+from fl_debias.data.backbones.files import Files, locate
+from fl_debias.data.dataset import Array
+from fl_debias.data.settings import DataSettings
+
+_PARTS_AT_ONCE = 32  # slices or pieces
+_MOST_OPEN_PARTS = 16  # of one row, where gradients pass through them
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    checksum: str
+    reads_texts: bool
+    size: int  # an image's side, or the tokens in a piece of text
+    plan: Plan = field(default_factory=dict, hash=False)
+
+    @classmethod
+    def named(cls, data: DataSettings, reads_texts: bool) -> "Backbone":
+        files = locate(str(data.backbone))
+        with networks.loading(files, "texts" if reads_texts else "images"):
+            if reads_texts:
+                size = min(data.max_tokens, networks.own_length(files))
+            else:
+                size = data.image_size or networks.own_side(files)
+        return cls(files.name, files.checksum, reads_texts, size)
+
+    @classmethod
+    def of(cls, encoding: Json) -> "Backbone":
+        return cls(**encoding["backbone"])
+
+    def fields(self) -> Json:
+        return asdict(self)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides the features. A model's name and folder do not."""
+        fields = json.dumps(replace(self, name="").fields(), sort_keys=True)
+        return hashlib.sha256(fields.encode()).hexdigest()[:32]
+
+    @cached_property
+    def files(self) -> Files:
+        if (files := locate(self.name)).checksum != self.checksum:
+            raise UserError(
+                f"The files of the pretrained model {self.name} are not those that this run began "
+                f"with (checksum {self.checksum[:12]}, now {files.checksum[:12]}). Put them back."
+            )
+        return files
+
+    def network(self) -> nn.Module:
+        """A new one, in eval mode."""
+        with networks.loading(self.files, "texts" if self.reads_texts else "images"):
+            if self.reads_texts:
+                network: nn.Module = networks.TextNetwork(self.files)
+            else:
+                network = networks.ImageNetwork(self.files, self.size)
+            network = (cut(network, self.plan) if self.plan else network).eval()
+            with torch.no_grad():
+                network(self.example())
+        return network.requires_grad_(False)
+
+    def loaded(self, device: torch.device) -> nn.Module:
+        """The one that this process shares."""
+        return _loaded(self, device)
+
+    def example(self) -> Tensor:
+        """One row, with one piece or slice."""
+        if self.reads_texts:
+            return torch.arange(self.size).view(1, 1, -1) % 5
+        return torch.zeros(1, 1, 3, self.size, self.size)
+
+    def pieces_of(self, text: str) -> Tensor:
+        return networks.in_pieces(self.files, text, self.size)
+
+    def slices_of(self, slices: Array) -> Tensor:
+        return networks.resized(torch.from_numpy(np.array(slices, np.float32)), self.size)
+
+    @torch.no_grad()
+    def features(self, rows: Sequence[Tensor], device: torch.device) -> Array:
+        """Each row's mean over all its slices, or over the tokens of all its pieces."""
+        parts = [part for row in rows for part in row]
+        network, found = self.loaded(device), []
+        for at in range(0, len(parts), _PARTS_AT_ONCE):
+            own = parts[at : at + _PARTS_AT_ONCE]
+            batch = networks.padded(own)[:, None] if self.reads_texts else torch.stack(own)
+            found.append(network(batch.to(device)).cpu())
+        counts = [(part != networks.PADDING).sum() if self.reads_texts else 1 for part in parts]
+        weights, sizes = torch.tensor(counts).float().clamp(min=1), [len(row) for row in rows]
+        pairs = zip(weights.split(sizes), torch.cat(found).split(sizes), strict=True)
+        return torch.stack([own / own.sum() @ features for own, features in pairs]).numpy()
+
+    def stacked(self, rows: Sequence[Tensor]) -> Tensor:
+        """As `network` takes them."""
+
+        def spread(row: Tensor, count: int) -> Tensor:
+            return row[((torch.arange(count) + 0.5) * len(row) / count).long()]
+
+        if not rows:
+            return self.stacked(list(self.example()))[:0]
+        if self.reads_texts:
+            return networks.padded([spread(row, min(len(row), _MOST_OPEN_PARTS)) for row in rows])
+        if all(len(row) == 1 for row in rows):
+            return torch.cat(list(rows))
+        return torch.stack([spread(row, _MOST_OPEN_PARTS) for row in rows])
+
+
+@lru_cache(maxsize=1)
+def _loaded(backbone: Backbone, device: torch.device) -> nn.Module:
+    return backbone.network().to(device)
