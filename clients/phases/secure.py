@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from cryptography.exceptions import InvalidTag
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from fl_debias.base.storage import Json
 from fl_debias.protocol import masks
 from fl_debias.protocol.envelopes import Dealt, Masking, Order, SignedKey
 from fl_debias.protocol.ledger import Entry, Ledger
-from fl_debias.protocol.masks import SEED_BYTES, Mask
+from fl_debias.protocol.masks import SEED_BYTES
 from fl_debias.protocol.privacy import require_crowds
 from fl_debias.protocol.requests import BadReply, Question, Request, Sizes
 from fl_debias.protocol.secure import Deal, Offer, OfferKey, Shares, Unmask, majority
@@ -54,74 +55,72 @@ def deal(client: Client, question: Deal) -> Dealt:
     _require_crowd(client, clients, threshold)
     if threshold < max(client.fewest, majority(len(clients))):
         raise UserError(f"it refuses to share its secrets among only {threshold} clients.")
-    seeds = os.urandom(SEED_BYTES), os.urandom(SEED_BYTES)
-    own, pairs = (masks.split(seed, clients, threshold) for seed in seeds)
-    state = vars(question) | {"seeds": [seed.hex() for seed in seeds]}
-    _keep(client, state)
-    public, secrets = masks.public_text(masks.exchange_key(seeds[1])), _secrets(client, clients)
-    sealed = {
-        to: masks.seal(secrets[to], own[to] + pairs[to], _context(state, client.name, to, public))
-        for to in clients
-    }
-    return Dealt(public, sealed)
+    seed, secrets = os.urandom(SEED_BYTES), common_secrets(client, clients)
+    _keep(client, state := vars(question) | {"seed": seed.hex()})
+    shares = masks.split(seed, clients, threshold)
+    return Dealt(
+        {to: masks.seal(secrets[to], shares[to], _context(state, client.name, to)) for to in shares}
+    )
 
 
 def mask(
     client: Client, order: Order, request: Request[Any], words: Tensor, digest: str
 ) -> Tensor | None:
     """None if the server asked for the work to be done, and for no reply."""
-    masking, shard = order.masking, client.shard
+    masking, sizes = order.masking, _sizes(client)
     assert masking is not None
     try:  # the server no longer can
-        sizes = Sizes(len(shard.train), len(shard.validation), len(shard.test))
         request.check(decode(words, request.layout(client.run.schema)), sizes)
     except BadReply as cause:
         raise RunError(str(cause)) from None
     if not masking.clients:
         return None
     _require_crowd(client, masking.clients, client.fewest)
+    secrets = common_secrets(client, masking.clients)
+    own = [(secret, client.name < peer) for peer, secret in secrets.items() if peer != client.name]
     if masking.dealt:
-        own = _dealt_masks(client, masking, digest)
+        own.append((_own_mask(client, masking, digest), True))
+    elif any(entry.nonce == masking.nonce for entry in _ledger(client).entries(digest)):
+        raise RunError("it has used these masks before.")
     else:
-        if any(entry.nonce == masking.nonce for entry in _ledger(client).entries(digest)):
-            raise RunError("it has used these masks before.")
         _commit(client, digest, Entry(masking.nonce, masking.clients))
-        secrets = _secrets(client, masking.clients)
-        own = [(s, client.name < peer) for peer, s in secrets.items() if peer != client.name]
-    return masks.add_masks(words, own, masks.occasion(order, digest))
+    withheld = torch.tensor(_sizes(getattr(client, "whole", client))) - torch.tensor(sizes)
+    return masks.add_masks(torch.cat([words, withheld]), own, masks.occasion(order, digest))
 
 
 def fewest_in_sum(client: Client, masking: Masking) -> int:
     """With fewer replies, the masks of this sum cannot be lifted."""
     _require_crowd(client, masking.clients, client.fewest)
     if masking.dealt:
-        return int(_dealing(client, masking.nonce, "seeds")["threshold"])
+        return int(_dealing(client, masking.nonce, "seed")["threshold"])
     return len(masking.clients)
 
 
 def unmask(client: Client, question: Unmask) -> Shares:
-    state, heard = _dealing(client, question.nonce, "shares"), question.heard
-    _require_crowd(client, heard, state["threshold"])
-    if sorted([*heard, *question.lost]) != sorted(state["shares"]):
+    state = _dealing(client, question.nonce, "shares")
+    if sorted(question.clients) != sorted(state["shares"]):
         raise RunError("it was asked to unmask other clients than those in the sum.")
-    _commit(client, state["digest"], Entry(question.nonce, heard))
-    return Shares({name: both[name not in heard] for name, both in state["shares"].items()})
+    _commit(client, state["digest"], Entry(question.nonce, question.clients))
+    return Shares(state["shares"])
 
 
-def _dealt_masks(client: Client, masking: Masking, digest: str) -> list[Mask]:
-    state, shares = _dealing(client, masking.nonce, "seeds"), {}
+def _own_mask(client: Client, masking: Masking, digest: str) -> bytes:
+    """It serves once. The shares of the others' masks are kept in its place."""
+    state, shares = _dealing(client, masking.nonce, "seed"), {}
     _require_crowd(client, masking.clients, state["threshold"])
-    publics = {name: masking.dealt[name].public for name in masking.clients}
-    for name, secret in _secrets(client, masking.clients).items():
-        context = _context(state, name, client.name, publics[name])
+    for name, secret in common_secrets(client, masking.clients).items():
         try:
-            both = masks.unseal(secret, masking.dealt[name].sealed[client.name], context)
+            sealed = masking.dealt[name].sealed[client.name]
+            shares[name] = masks.unseal(secret, sealed, _context(state, name, client.name)).hex()
         except (InvalidTag, KeyError, ValueError):
             raise RunError(f"the shares from '{name}' are not genuine.") from None
-        shares[name] = both[:SEED_BYTES].hex(), both[SEED_BYTES:].hex()
-    own, pairs = map(bytes.fromhex, state.pop("seeds"))  # so they serve once
+    seed = bytes.fromhex(state.pop("seed"))
     _keep(client, state | {"shares": shares, "digest": digest})
-    return [(own, True), *masks.pair_masks(client.name, masks.exchange_key(pairs), publics)]
+    return seed
+
+
+def _sizes(client: Client) -> Sizes:
+    return Sizes(len(client.shard.train), len(client.shard.validation), len(client.shard.test))
 
 
 def _require_crowd(client: Client, names: list[str], fewest: int) -> None:
@@ -162,7 +161,7 @@ def _seed(client: Client) -> bytes:
     return path.read_bytes()
 
 
-def _secrets(client: Client, names: list[str]) -> dict[str, bytes]:
+def common_secrets(client: Client, names: list[str]) -> dict[str, bytes]:
     seed, keys = _seed(client), client.run.briefing.keys
     return {name: _common_secret(seed, keys[name].public) for name in names}
 
@@ -181,8 +180,8 @@ def _statement(client: Client, name: str, public: str) -> bytes:
     return masks.text("key for a run", client.run.briefing.identity, name, public)
 
 
-def _context(deal: Json, sender: str, receiver: str, public: str) -> bytes:
-    return masks.text(deal["nonce"], deal["clients"], deal["threshold"], sender, receiver, public)
+def _context(deal: Json, sender: str, receiver: str) -> bytes:
+    return masks.text(deal["nonce"], deal["clients"], deal["threshold"], sender, receiver)
 
 
 def _ledger(client: Client) -> Ledger:

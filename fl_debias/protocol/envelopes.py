@@ -21,8 +21,7 @@ class SignedKey:
 
 @dataclass(frozen=True)
 class Dealt:
-    public: str  # a key that serves one sum
-    sealed: dict[str, str]  # for each client, its shares of the dealer's two secrets
+    sealed: dict[str, str]  # for each client, its share of the dealer's own mask
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Masking:
     nonce: str
     clients: list[str]  # in the sum; with none, the work is done and nothing is sent
     dealt: dict[str, Dealt] = field(default_factory=dict)  # only where some may drop out
+    crowds: list[list[str]] = field(default_factory=list)  # the run's clients, by their role
 
 
 @dataclass(frozen=True)

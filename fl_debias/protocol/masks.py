@@ -63,7 +63,7 @@ def occasion(order: Order, digest: str) -> str:
     briefing, masking = order.briefing, order.masking
     told = briefing.identity, briefing.config, briefing.agreed, masking.nonce, masking.clients
     keys = {name: asdict(key) for name, key in briefing.keys.items()}
-    return hashlib.sha256(text(digest, *told, keys)).hexdigest()
+    return hashlib.sha256(text(digest, *told, masking.crowds, keys)).hexdigest()
 
 
 def add_masks(words: Tensor, masks: Iterable[Mask], occasion: str) -> Tensor:
@@ -80,10 +80,6 @@ def add_masks(words: Tensor, masks: Iterable[Mask], occasion: str) -> Tensor:
             stream.update_into(zeros, buffer)
             apply(block, mask, out=block)
     return words
-
-
-def pair_masks(name: str, own: X25519PrivateKey, peers: Mapping[str, str]) -> list[Mask]:
-    return [(common_secret(own, key), name < peer) for peer, key in peers.items() if peer != name]
 
 
 def split(seed: bytes, clients: Sequence[str], threshold: int) -> dict[str, bytes]:

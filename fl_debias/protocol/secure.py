@@ -3,11 +3,13 @@
 Each pair of clients derives a mask that one adds and the other subtracts. Where every client must
 answer, that is all. Where some may drop out, a sum takes three exchanges:
 
-1. `Deal`: each client draws a key for its pairs' masks and a mask of its own, and gives every
-   other client a sealed share of both.
-2. The request, answered under all those masks.
-3. `Unmask`: for each client the server gets the shares of one secret, never of both: its own
-   mask if its reply came, or else its key. So a reply that comes late stays unreadable.
+1. `Deal`: each client draws a mask of its own, and gives every other client a sealed share of it.
+2. The request, answered under all those masks. If a reply is missing, the others begin again, and
+   these masks are never lifted. So a reply that comes late is of no use.
+3. `Unmask`: the server gets the shares, from any majority.
+
+So a client always knows with whom it is summed, and clients.phases.crowds relies on that. Its reply
+ends in the numbers of training, validation and test rows that it withheld.
 """
 
 import re
@@ -26,7 +28,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class OfferKey(Question[Offer]):
-    """The client's public key for this run. It comes before all else."""
+    """A public key for this run, which says nothing about the data. It comes before all else."""
 
     answer_type = Offer
     is_safe = is_free = True
@@ -37,6 +39,8 @@ class OfferKey(Question[Offer]):
 
 @dataclass(frozen=True)
 class Deal(Question[Dealt]):
+    """Encrypted shares of a random mask, one for each other site."""
+
     answer_type = Dealt
     is_safe = is_free = True
 
@@ -45,7 +49,6 @@ class Deal(Question[Dealt]):
     threshold: int  # so many shares give a secret back
 
     def check(self, answer: Dealt) -> None:
-        _require_hex(answer.public, 32)
         if answer.sealed.keys() != set(self.clients):
             raise BadReply("its shares are not for the clients that were asked.")
 
@@ -57,22 +60,23 @@ class Shares:
 
 @dataclass(frozen=True)
 class Unmask(Question[Shares]):
+    """Shares of the sites' random masks, with which their total can be read."""
+
     answer_type = Shares
     is_safe = is_free = True
 
     nonce: str
-    heard: list[str]
-    lost: list[str]  # they dealt, and then gave no reply
+    clients: list[str]
 
     def check(self, answer: Shares) -> None:
-        if answer.shares.keys() != {*self.heard, *self.lost}:
+        if answer.shares.keys() != set(self.clients):
             raise BadReply("its shares are not of the clients that were named.")
         for share in answer.shares.values():
             _require_hex(share, 16)
 
 
 def majority(clients: int) -> int:
-    """Two groups of this size overlap, so they cannot be made to give up both secrets."""
+    """Two groups of this size overlap, so they cannot unmask two sums of one request."""
     return clients // 2 + 1
 
 

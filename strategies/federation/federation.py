@@ -105,7 +105,7 @@ class Federation:
 
         def accept(senders: list[str], reply: Reply) -> Tensors:
             words = self._words(senders, reply, size)
-            self._check(request, words, senders, len(clients))
+            self._check(request, words, senders, len(clients), self.rows(senders))
             return {"sums": words}
 
         order = self._order(request, len(clients))
@@ -119,10 +119,12 @@ class Federation:
         self.bytes_sent += len(senders) * words.nbytes
         return words
 
-    def _check(self, request: Request[S], words: Tensor, senders: list[str], among: int) -> None:
+    def _check(
+        self, request: Request[S], words: Tensor, senders: list[str], among: int, rows: Sizes
+    ) -> None:
         if not fits(words, len(senders), among):
             raise BadReply("its reply is out of range.")
-        request.check(decode(words, request.layout(self.schema)), self.rows(senders))
+        request.check(decode(words, request.layout(self.schema)), rows)
 
     def _gather(
         self,

@@ -22,13 +22,12 @@ class Lifting:
     """What the server needs to take the masks off a sum."""
 
     deal: Deal
-    publics: dict[str, str]
     occasion: str
 
 
 @dataclass(frozen=True)
 class Kept:
-    words: Tensor
+    words: Tensor  # and at their end, the rows withheld
     heard: list[str]
     lifting: Lifting | None = None  # while the words are still masked
 
@@ -51,7 +50,7 @@ class Journal:
     def place(self, order: Order, digest: str, clients: list[str], what: str) -> Path:
         """A sum holds for as long as nothing changes that the clients' answers depend on."""
         recipe = {k: v for k, v in order.briefing.config.items() if k not in OPERATIONAL}
-        name = hashlib.sha256(text(digest, recipe, order.briefing.edition, clients, what))
+        name = hashlib.sha256(text(what, digest, recipe, order.briefing.edition, clients))
         return self.path / "sums" / order.kind / f"{name.hexdigest()[:32]}.safetensors"
 
     def recall(self, place: Path) -> Kept | None:

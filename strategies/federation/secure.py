@@ -5,23 +5,32 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
 from fl_debias.folders.run import RunFolder
+from fl_debias.preflight import roles
 from fl_debias.protocol import masks
 from fl_debias.protocol.envelopes import Dealt, Masking, Order, Reply
 from fl_debias.protocol.ledger import Entry
 from fl_debias.protocol.privacy import FEWEST, noise_makers
-from fl_debias.protocol.requests import A, BadReply, Question, Request
+from fl_debias.protocol.requests import A, BadReply, Question, Request, Sizes
 from fl_debias.protocol.secure import Deal, Offer, OfferKey, Shares, Unmask, majority
 from fl_debias.protocol.sums import S, length
 from strategies.federation.federation import Federation
 from strategies.federation.journal import Journal, Kept, Lifting
 from strategies.federation.tally import needed
 from strategies.federation.transport import Transport
+
+_WITHHELD = len(Sizes._fields)  # words at the end of a reply
+_ROWS_WITHHELD = (
+    "Some sums were over other sites than in the sites' first run. So that no subtraction shows "
+    "one site's figures, the sites withheld a random part of their rows from those sums."
+)
 
 
 def federate(transport: Transport, folder: RunFolder) -> Federation:
@@ -90,12 +99,16 @@ class SecureFederation(Federation):
             if kept.lifting:
                 self._journal.keep(place, kept)
                 kept = self._lifted(kept, kept.lifting, what)
+            words, withheld = kept.words[:-_WITHHELD], kept.words[-_WITHHELD:]
+            rows = Sizes(*(torch.tensor(self.rows(kept.heard)) - withheld).tolist())
             try:
-                self._check(request, kept.words, kept.heard, order.among)
+                self._check(request, words, kept.heard, order.among, rows)
             except BadReply as cause:
                 raise RunError(f"{what}: a reply was damaged, and of the sum: {cause}") from None
             self._journal.keep(place, kept)
-            return kept.words, kept.heard
+            if withheld.any() and _ROWS_WITHHELD not in (notes := self.folder.notes()):
+                storage.write_json(self.folder.notes_file, {"notes": [*notes, _ROWS_WITHHELD]})
+            return words, kept.heard
 
         if kept := self._journal.recall(place):
             with suppress(RunError):  # or else all of those clients can give it anew
@@ -118,7 +131,7 @@ class SecureFederation(Federation):
         # Once it is asked, the request is bound to these clients for good.
         if away := sorted(set(clients).intersection(self.transport.absent())):
             raise RunError(f"{what} needs all its clients, and lacks {', '.join(away)}.")
-        masking = Masking(_nonce(), clients)
+        masking = Masking(_nonce(), clients, {}, self._crowds())
         self._journal.ledger.add(digest, Entry(masking.nonce, clients))
         return Kept(*self._masked(request, replace(order, masking=masking), what, len(clients)))
 
@@ -134,18 +147,22 @@ class SecureFederation(Federation):
         deal, dealt = Deal(_nonce(), clients, threshold), dict[str, Dealt]()
         quorum = threshold / len(clients)
         self._gather(deal, request.category, clients, what, dealt.__setitem__, quorum)
-        masking = Masking(deal.nonce, [name for name in clients if name in dealt], dealt)
-        order = replace(order, masking=masking)
+        dealers = [name for name in clients if name in dealt]
+        order = replace(order, masking=Masking(deal.nonce, dealers, dealt, self._crowds()))
         words, heard = self._masked(request, order, what, threshold)
+        if heard != dealers:
+            return self._from_enough(request, order, digest, heard, what, threshold)
         self._journal.ledger.add(digest, Entry(deal.nonce, heard))
-        publics = {name: own.public for name, own in dealt.items()}
-        return Kept(words, heard, Lifting(deal, publics, masks.occasion(order, digest)))
+        return Kept(words, heard, Lifting(deal, masks.occasion(order, digest)))
+
+    def _crowds(self) -> list[list[str]]:
+        return [crowd for crowd in roles(self.sizes, self.config.late_clients) if crowd]
 
     def _masked(
         self, request: Request[S], order: Order, what: str, threshold: int
     ) -> tuple[Tensor, list[str]]:
         assert order.masking is not None
-        size, clients = length(request.layout(self.schema)), order.masking.clients
+        size, clients = length(request.layout(self.schema)) + _WITHHELD, order.masking.clients
 
         def accept(senders: list[str], reply: Reply) -> Tensors:
             return {"sums": self._words(senders, reply, size)}
@@ -155,11 +172,10 @@ class SecureFederation(Federation):
         return total["sums"], heard
 
     def _lifted(self, kept: Kept, lifting: Lifting, what: str) -> Kept:
-        """Without the clients' own masks, and those that they shared with the lost ones."""
+        """Without the clients' own masks."""
         deal, heard, answers = lifting.deal, kept.heard, dict[str, Shares]()
-        lost = [name for name in lifting.publics if name not in heard]
         quorum = deal.threshold / len(heard)
-        self.gather(Unmask(deal.nonce, heard, lost), heard, what, answers.__setitem__, quorum)
+        self.gather(Unmask(deal.nonce, heard), heard, what, answers.__setitem__, quorum)
         holders = list(answers)[: deal.threshold]
 
         def secret(name: str) -> bytes:
@@ -167,9 +183,6 @@ class SecureFederation(Federation):
             return masks.combine(shares, deal.clients)
 
         left = [(secret(name), False) for name in heard]
-        for name in lost:  # its part, had it been nothing but masks
-            peers = {peer: lifting.publics[peer] for peer in heard}
-            left += masks.pair_masks(name, masks.exchange_key(secret(name)), peers)
         return Kept(masks.add_masks(kept.words, left, lifting.occasion), heard)
 
 

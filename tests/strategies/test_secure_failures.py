@@ -54,10 +54,16 @@ def five_sites(meddle, *settings):
     return grid, grid.prepare(Path("run"), None, *(settings or TRAINING), SECURE), traffic
 
 
-def plain_twin(*missing):
+def plain_twin():
     grid = hospitals("abcde", "twin-state")
-    grid.intercept = Traffic(in_round_two(**dict.fromkeys(missing, "Train")))
-    return weights(grid.finish(grid.prepare(Path("twin"), None, *TRAINING)))
+    return weights(grid.finish(grid.prepare(Path("twin"), None, *TRAINING, "privacy.secure=false")))
+
+
+def losing(*sites):
+    """The weights of a run whose second round lacks these sites."""
+    grid = hospitals("abcde")  # the same state, and so the same secrets
+    grid.intercept = Traffic(in_round_two(**dict.fromkeys(sites, "Deal")))
+    return weights(grid.finish(grid.prepare(Path("twin"), None, *TRAINING, SECURE)))
 
 
 def assert_one_sum_each(traffic):
@@ -70,10 +76,10 @@ def assert_one_sum_each(traffic):
 @pytest.mark.parametrize(
     "fates", [{"a": "Deal", "e": "Train"}, {"b": "Train", "c": "Unmask"}, {"a": "Unmask"}], ids=str
 )
-def test_a_run_goes_on_with_the_weights_of_a_plain_one_that_lost_the_same_sites(fates):
+def test_a_run_goes_on_with_the_same_weights_at_whichever_step_sites_are_lost(fates):
     grid, folder, traffic = five_sites(in_round_two(**fates))
     missing = [site for site, step in fates.items() if step != "Unmask"]
-    assert same(weights(grid.finish(folder)), plain_twin(*missing))
+    assert same(weights(grid.finish(folder)), losing(*missing) if missing else plain_twin())
     assert folder.absences().keys() == fates.keys()
     assert_one_sum_each(traffic)
 
@@ -83,7 +89,7 @@ def test_a_sum_that_could_not_be_unmasked_is_finished_on_resume_by_other_sites()
     with pytest.raises(RunError, match="too few replies"):
         grid.finish(folder)
     traffic.meddle, grid.away = in_round_two(), {"e"}
-    assert same(weights(grid.finish(folder)), plain_twin("a"))
+    assert same(weights(grid.finish(folder)), losing("a"))
     assert_one_sum_each(traffic)
 
 
@@ -193,6 +199,9 @@ def test_a_site_answers_no_order_that_would_expose_it():
     def asking(question):
         return replace(score, kind=type(question).__name__, fields=pack(question)[0], masking=None)
 
+    def among(*names, crowds=("abcde",)):
+        return replace(count, masking=Masking("1", list(names), {}, [*map(list, crowds)]))
+
     stranger = score.briefing.keys | {"z": score.briefing.keys["b"]}
     for order, cause in (
         (asking(OwnFigures("global")), "does not answer OwnFigures"),
@@ -200,13 +209,13 @@ def test_a_site_answers_no_order_that_would_expose_it():
         (replace(count, masking=None), "without masks"),
         (count, "used these masks before"),
         (score, "does not hold the secrets"),
-        (replace(count, masking=Masking("1", ["a", "b"])), "a sum over 2 clients"),
-        (replace(count, masking=Masking("1", ["a", "b", "b"])), "names one twice"),
-        (replace(count, masking=Masking("1", list("abcd"))), "with other clients"),
+        (among("a", "b"), "a sum over 2 clients"),
+        (among("a", "b", "b"), "names one twice"),
+        (among(*"abcd"), "with other clients"),
+        (among(*"abcd", crowds=("abcd", "e")), "not in crowds of 3"),
+        (among(*"abcd", crowds=("abcd",)), "not in crowds of 3"),
         (replace(count, briefing=replace(count.briefing, keys=stranger)), "'z', which is not in"),
-        (asking(replace(unmask, heard=list("abcd"), lost=["e"])), "with other clients"),
-        (asking(replace(unmask, lost=["e"])), "other clients than those in the sum"),
-        (asking(replace(unmask, heard=["a"], lost=list("bcde"))), "a sum over 1 clients"),
+        (asking(replace(unmask, clients=list("abcd"))), "other clients than those in the sum"),
         (asking(Deal("1", list("abcde"), 2)), "among only 2"),
     ):
         reply = handlers.answer(node, order, ["a"])

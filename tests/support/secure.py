@@ -62,10 +62,9 @@ class Traffic(list):
                 replies[masking.nonce].update(seen.names)
                 digests[masking.nonce] = request_digest(seen.order, seen.asked), masking
             elif seen.order.kind == "Unmask" and seen.reply.answers:
-                freed[seen.asked.nonce][frozenset(seen.asked.heard)].update(seen.names)
+                freed[seen.asked.nonce][frozenset(seen.asked.clients)].update(seen.names)
         groups = defaultdict(set)
         for nonce, (digest, masking) in digests.items():
-            assert len(freed[nonce]) <= 1, "a site's two secrets were both asked for"
             groups[digest].update(freed[nonce])
             if not masking.dealt and replies[nonce] == set(masking.clients):
                 groups[digest].add(frozenset(masking.clients))
