@@ -15,6 +15,7 @@ from torch import Tensor
 from bise_pruning.samples.indexed import Samples
 from fl_debias.base.storage import Json
 from fl_debias.data.tables.cells import category_key
+from fl_debias.data.tables.table import Table
 from fl_debias.tasks.base import Task
 from fl_debias.tasks.table import TASKS
 
@@ -72,6 +73,9 @@ class Column:
 class RawInputs(Protocol):
     """The model's inputs for every row, before any preprocessing."""
 
+    def content(self, row: int) -> bytes:
+        """The same for rows whose inputs are the same, and whatever the other rows hold."""
+
     def describe(self, rows: Array) -> Json:
         """The aggregates of these training rows that clients need to agree on an encoding."""
 
@@ -86,6 +90,8 @@ class Schema:
     encoding: Json  # has "kind" and "shape", and whatever that kind needs
     target: Json = field(default_factory=lambda: {"kind": "classes"})  # likewise
     audits: dict[str, list[str]] = field(default_factory=dict)  # attributes that are only reported
+    by_site: bool = False  # the site is a bias too, though no table has it as an axis
+    candidates: dict[str, list[str]] = field(default_factory=dict)  # possible shortcuts
 
     @cached_property
     def task(self) -> Task:
@@ -120,6 +126,7 @@ class Dataset:
     group_keys: list[str] | None = None  # each row's group by a name of its own; empty for none
     # The columns among which a shortcut may be looked for. They are read only when asked for.
     candidates: Callable[[], dict[str, Column | Array]] = dict
+    table: Table | None = None  # the columns that a user's rows came with
 
     def __len__(self) -> int:
         return len(self.labels.codes)

@@ -130,6 +130,8 @@ def image_notes(paths: Sequence[Path], settings: DataSettings) -> list[str]:
 class _OnDemand:
     """Stands in for the array of a set that is too large to cache."""
 
+    dtype = np.dtype(np.uint8)
+
     def __init__(self, paths: Sequence[Path], size: int, ends: Sequence[float]) -> None:
         self.paths, self.ends, self.shape = paths, ends, (len(paths), size, size, 3)
 

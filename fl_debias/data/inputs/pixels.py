@@ -1,7 +1,8 @@
-"""Images as 8-bit arrays, scaled a batch at a time."""
+"""Images as arrays of 8 or 16 bits, scaled a batch at a time."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -20,8 +21,25 @@ SCALINGS = {
 }
 
 
+class Pictures(ABC):
+    """Inputs that a pretrained model of images can read."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def content(self, row: int) -> bytes: ...
+
+    @abstractmethod
+    def slices(self, row: int, side: int) -> Array:
+        """float32 [slices, height, width, 1 or 3] from 0 to 1, to be resized to about `side`."""
+
+
 class ImageArray(Protocol):
-    """uint8 [rows, height, width, channels]: in memory, mapped from disk, or made on demand."""
+    """[rows, height, width, channels]: in memory, mapped from disk, or made on demand."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -30,8 +48,21 @@ class ImageArray(Protocol):
 
 
 @dataclass(frozen=True)
-class Pixels:
+class Pixels(Pictures):
     images: ImageArray
+
+    def __len__(self) -> int:
+        return self.images.shape[0]
+
+    @property
+    def white(self) -> int:
+        return int(np.iinfo(self.images.dtype).max)
+
+    def content(self, row: int) -> bytes:
+        return self.images[np.array([row])].tobytes()
+
+    def slices(self, row: int, side: int) -> Array:
+        return self.images[np.array([row])] / np.float32(self.white)
 
     def describe(self, rows: Array) -> Json:
         _, height, width, channels = self.images.shape
@@ -40,10 +71,10 @@ class Pixels:
     def encoder(self, encoding: Json) -> Fetch:
         mean, deviation = (torch.tensor(encoding[key]) for key in ("mean", "deviation"))
         to_grey = encoding["shape"][0] == 1 < self.images.shape[3]  # files, for a model of grey
-        scale, offset = 1 / (255 * deviation), mean / deviation
+        scale, offset = 1 / (self.white * deviation), mean / deviation
 
         def fetch(rows: Tensor) -> Tensor:
-            batch = torch.from_numpy(np.asarray(self.images[rows.numpy()])).float()
+            batch = torch.from_numpy(np.asarray(self.images[rows.numpy()], np.float32))
             batch = batch.mean(dim=3, keepdim=True) if to_grey else batch
             # The permuted view is channels-last, the layout that convolutions run fastest in.
             return batch.mul_(scale).sub_(offset).permute(0, 3, 1, 2)

@@ -1,0 +1,1 @@
+"""Image files of every kind, from their bytes to values between black and white."""
