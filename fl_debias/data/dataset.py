@@ -92,6 +92,7 @@ class Schema:
     audits: dict[str, list[str]] = field(default_factory=dict)  # attributes that are only reported
     by_site: bool = False  # the site is a bias too, though no table has it as an axis
     candidates: dict[str, list[str]] = field(default_factory=dict)  # possible shortcuts
+    bands: dict[str, list[float]] = field(default_factory=dict)  # of candidates that are numbers
 
     @cached_property
     def task(self) -> Task:

@@ -97,9 +97,8 @@ def _facts(path: Path) -> Facts:
         raise
     except Exception as error:  # each decoder has errors of its own
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        return Facts(
-            cause.replace(f" {str(path)!r}", "")[:300] or repr(error), type(error) != NoImage
-        )
+        cause = cause.replace(f" {str(path)!r}", "")[:300] or repr(error)
+        return Facts(cause, not isinstance(error, NoImage))
     looks = hashlib.sha256(scan.values.tobytes()).hexdigest()[:32]
     slices = min(scan.values.shape[:3]) if scan.origin is None else 1
     header = scan.header | ({} if scan.origin is None else {"origin": str(scan.origin)})
