@@ -3,13 +3,13 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from bise_pruning.samples.weights import MAX_GROUPS
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema, natural_order
+from fl_debias.data.inputs.aggregates import same
 from fl_debias.data.inputs.arrays import array_encoding
 from fl_debias.data.inputs.given import given_encoding
 from fl_debias.data.inputs.pixels import image_encoding
@@ -45,8 +45,7 @@ def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
     if kind == "text":
         encoding = text_encoding(inputs, settings)
     elif kind == "table":
-        _require_same_columns(inputs)
-        encoding = table_encoding(inputs)
+        encoding = table_encoding(inputs, settings)
     elif kind == "given":
         shape = same(inputs, "input shape", lambda d: d["shape"])
         encoding = given_encoding(shape, same(inputs, "use of integers", lambda d: d["integers"]))
@@ -62,32 +61,6 @@ def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
     if (groups := math.prod(schema.group_shape)) > MAX_GROUPS:
         raise UserError(f"Labels and biases form {groups:,} groups; the limit is {MAX_GROUPS:,}.")
     return schema
-
-
-def same(descriptions: Mapping[str, Json], what: str, read: Callable[[Json], Any]) -> Any:
-    values = {client: read(description) for client, description in descriptions.items()}
-    ((usual, _),) = Counter(map(repr, values.values())).most_common(1)
-    witness = next(client for client, value in values.items() if repr(value) == usual)
-    for client, value in values.items():
-        if repr(value) != usual:
-            raise UserError(
-                f"Client '{client}' differs in its {what}: {value}, where '{witness}' has {usual}."
-            )
-    return values[witness]
-
-
-def _require_same_columns(tables: Mapping[str, Json]) -> None:
-    def reading(column: str) -> Callable[[Json], str]:
-        sorts = {"numeric": "numbers", "categorical": "categories"}
-        return lambda table: next((sorts[s] for s in sorts if column in table[s]), "none to use")
-
-    for column in sorted({c for t in tables.values() for c in (*t["numeric"], *t["categorical"])}):
-        try:
-            same(tables, f"column '{column}'", reading(column))
-        except UserError as error:
-            raise UserError(
-                f"{error} Settle it with data.numeric, data.categorical or data.ignore."
-            ) from None
 
 
 def _labels(clients: Mapping[str, list[str]], settings: DataSettings) -> list[str]:

@@ -24,6 +24,8 @@ class PrivacySettings(Settings):
     """Training steps, which are spread over the rounds. Each is one exchange."""
     sampling: float = Field(default=0.05, gt=0, le=1)
     """Share of the training rows in a step, on average. It takes the place of batch sizes."""
+    calibrates: bool = True
+    """Spend a twentieth of the epsilon on calibrating each stage, and on its decision rule."""
 
     @property
     def is_private(self) -> bool:

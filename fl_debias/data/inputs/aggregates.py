@@ -2,10 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from fl_debias.base.errors import UserError
+from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array
 
 _FRACTION_BITS = 1074  # every float is a whole number of such steps
@@ -42,3 +45,15 @@ def standardisation(clients: Sequence[Sequence[float]]) -> tuple[int, float, flo
 
 def commonest(counts: Counter[str], limit: int) -> list[str]:
     return sorted(counts, key=lambda name: (-counts[name], name))[:limit]
+
+
+def same(descriptions: Mapping[str, Json], what: str, read: Callable[[Json], Any]) -> Any:
+    values = {client: read(description) for client, description in descriptions.items()}
+    ((usual, _),) = Counter(map(repr, values.values())).most_common(1)
+    witness = next(client for client, value in values.items() if repr(value) == usual)
+    for client, value in values.items():
+        if repr(value) != usual:
+            raise UserError(
+                f"Client '{client}' differs in its {what}: {value}, where '{witness}' has {usual}."
+            )
+    return values[witness]

@@ -1,7 +1,8 @@
 """Numeric and categorical columns as model inputs, scaled and coded from training data alone."""
 
+import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,12 +13,13 @@ from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, Column, Fetch
-from fl_debias.data.inputs.aggregates import commonest, moments, standardisation
-from fl_debias.data.tables.cells import Cells, decimal_style
+from fl_debias.data.inputs.aggregates import commonest, moments, same, standardisation
+from fl_debias.data.settings import DataSettings
+from fl_debias.data.tables.cells import Cells, category_key, decimal_style
 from fl_debias.data.tables.table import header_key
 
 MAX_CATEGORIES = 200  # of one column; rarer values are coded like unseen ones
-MIN_ROWS = 3  # a category's name leaves a client only if this many training rows have it
+MIN_ROWS = 3  # of one client, for a category to get an input of its own
 MAX_DEVIATIONS = 10
 SLOTS = 32  # a hashed category takes one of so many inputs, twice over
 
@@ -26,6 +28,7 @@ SLOTS = 32  # a hashed category takes one of so many inputs, twice over
 class Tabular:
     numeric: dict[str, Array]  # by header key; NaN where missing
     categorical: dict[str, Column]
+    readings: dict[str, list[str]] = field(default_factory=dict)  # how numbers were written
     # Simulated clients share one Tabular, and so one encoded copy of it.
     _encoders: dict[str, Fetch] = field(default_factory=dict, repr=False, compare=False)
 
@@ -39,6 +42,14 @@ class Tabular:
             {header_key(c.header): Column.of(c.keys()).taken(c.codes) for c in categorical},
         )
 
+    def __len__(self) -> int:
+        return len([*self.numeric.values(), *(c.codes for c in self.categorical.values())][0])
+
+    def content(self, row: int) -> bytes:
+        cells: list[float | str] = [own[row].item() for _, own in sorted(self.numeric.items())]
+        cells += [category_key(c.names[c.codes[row]]) for _, c in sorted(self.categorical.items())]
+        return json.dumps(cells).encode()
+
     def describe(self, rows: Array) -> Json:
         categories = {}
         for name, column in sorted(self.categorical.items()):
@@ -46,8 +57,13 @@ class Tabular:
             categories[name] = {
                 v: n for v, n in zip(column.names, counts, strict=True) if n >= MIN_ROWS
             }
-        numeric = {name: moments(values[rows]) for name, values in sorted(self.numeric.items())}
-        return {"kind": "table", "rows": len(rows), "numeric": numeric, "categorical": categories}
+        return {
+            "kind": "table",
+            "rows": len(rows),
+            "numeric": {name: moments(own[rows]) for name, own in sorted(self.numeric.items())},
+            "categorical": categories,
+            "readings": self.readings,
+        }
 
     def encoder(self, encoding: Json) -> Fetch:
         if (key := repr(encoding)) not in self._encoders:
@@ -55,26 +71,17 @@ class Tabular:
         return self._encoders[key]
 
     def _encoder(self, encoding: Json) -> Fetch:
-        dense: list[Array] = []
-        slots: list[Tensor] = []
-        for name, scale in encoding["numeric"].items():
-            scaled = (self.numeric[name] - scale["mean"]) / scale["deviation"]
-            dense.append(np.nan_to_num(scaled).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
-            if scale["has_gaps"]:
-                dense.append(np.isnan(scaled))
-        start, (width,) = len(dense), encoding["shape"]
-        for name, values in encoding["categorical"].items():
-            column = self.categorical[name]
-            if encoding.get("hashed"):
-                own = torch.tensor([_slots(name, value) for value in column.names])
-                slots += (start + own[column.codes]).unbind(1)
-                start += 2 * SLOTS
-                continue
-            codes = column.recode(np.arange(len(column.codes)), values)
-            slots.append(torch.where(codes < 0, width, start + codes))  # a spare for the unseen
-            start += len(values)
-        numbers = torch.from_numpy(np.stack(dense, axis=1, dtype=np.float32)) if dense else None
-        ones = torch.stack(slots, dim=1) if slots else None
+        dense = [
+            coded_numbers(torch.tensor(self.numeric[name], dtype=torch.float64), scale).float()
+            for name, scale in encoding["numeric"].items()
+        ]
+        slots, (width,) = list[Tensor](), encoding["shape"]
+        for name in encoding["categorical"]:
+            column, find = self.categorical[name], slots_of(encoding, name)
+            # Unseen values take a spare input, which is cut off.
+            slots.append(torch.tensor([find(v) or [width] for v in column.names])[column.codes])
+        numbers = torch.cat(dense, 1) if dense else None
+        ones = torch.cat(slots, 1) if slots else None
 
         def fetch(rows: Tensor) -> Tensor:
             batch = torch.zeros(len(rows), width + 1)
@@ -87,10 +94,59 @@ class Tabular:
         return fetch
 
 
-def _slots(column: str, category: str) -> tuple[int, int]:
-    """Two, so that hardly any two categories are coded alike."""
-    first, second = divmod(seeds.derive(0, column, category) % SLOTS**2, SLOTS)
-    return first, SLOTS + second
+def coded_numbers(values: Tensor, scale: Json) -> Tensor:
+    """[rows, inputs]: the number in standard units, a flag for a gap, and its pieces.
+
+    A piece rises between two edges and is flat elsewhere (Gorishniy et al., NeurIPS 2022).
+    """
+    values = values[:, None]
+    gaps, scaled = values.isnan(), (values - scale["mean"]) / scale["deviation"]
+    parts = [torch.where(gaps, 0.0, scaled.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS))]
+    if scale["has_gaps"]:
+        parts.append(gaps.to(values.dtype))
+    if pieces := scale.get("pieces"):
+        edges, means = values.new_tensor(pieces["edges"]), values.new_tensor(pieces["means"])
+        risen = ((values - edges[:-1]) / (edges[1:] - edges[:-1])).clamp(0, 1)
+        parts.append(torch.where(gaps, 0.0, (risen - means) * pieces["height"]))
+    return torch.cat(parts, 1)
+
+
+def slots_of(encoding: Json, column: str) -> Callable[[str], list[int]]:
+    """From a category to the inputs that it sets to 1: none for an unseen one."""
+    before = list(encoding["categorical"])[: list(encoding["categorical"]).index(column)]
+    start = _width(encoding, before)
+    if not is_hashed(encoding, column):
+        slots = {name: [start + at] for at, name in enumerate(encoding["categorical"][column])}
+        return lambda category: slots.get(category, [])
+
+    def hashed(category: str) -> list[int]:
+        """Two, so that hardly any two categories are coded alike."""
+        first, second = divmod(seeds.derive(0, column, category) % SLOTS**2, SLOTS)
+        return [start + first, start + SLOTS + second]
+
+    return hashed
+
+
+def is_hashed(encoding: Json, column: str) -> bool:
+    return bool(encoding.get("hashed")) and not encoding["categorical"][column]
+
+
+def measures(encoding: Json) -> Array:
+    """For each input: 1 where it grows with a number, and 0 for flags and categories."""
+    own = [on for scale in encoding["numeric"].values() for on in _measures(scale)]
+    return np.pad(np.array(own, float), (0, encoding["shape"][0] - len(own)))
+
+
+def _measures(scale: Json) -> list[int]:
+    return [1] + [0] * scale["has_gaps"] + [1] * len(scale.get("pieces", {}).get("means", ()))
+
+
+def _width(encoding: Json, categorical: Sequence[str]) -> int:
+    """Of the numbers, and of these columns of categories."""
+    return sum(len(_measures(scale)) for scale in encoding["numeric"].values()) + sum(
+        2 * SLOTS if is_hashed(encoding, name) else len(encoding["categorical"][name])
+        for name in categorical
+    )
 
 
 def hashed_encoding(numeric: Mapping[str, tuple[float, float]], categorical: Sequence[str]) -> Json:
@@ -107,23 +163,42 @@ def hashed_encoding(numeric: Mapping[str, tuple[float, float]], categorical: Seq
     }
 
 
-def table_encoding(descriptions: Mapping[str, Json]) -> Json:
+def table_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> Json:
+    """A pooled description may add `pieces` for numbers, and have nameless columns `hashed`."""
+    _require_same_columns(descriptions)
     clients = list(descriptions.values())
     numeric, categorical = {}, {}
     for name in clients[0]["numeric"]:
         count, mean, deviation = standardisation([client["numeric"][name] for client in clients])
         has_gaps = count < sum(client["rows"] for client in clients)
         numeric[name] = {"mean": mean, "deviation": deviation, "has_gaps": has_gaps}
+        if pieces := clients[0].get("pieces", {}).get(name):
+            numeric[name]["pieces"] = pieces
     for name in clients[0]["categorical"]:
         counts: Counter[str] = Counter()
         for client in clients:
             counts.update(client["categorical"][name])
         categorical[name] = sorted(commonest(counts, MAX_CATEGORIES))
-    width = sum(1 + scale["has_gaps"] for scale in numeric.values()) + sum(
-        map(len, categorical.values())
-    )
-    if width == 0:
+    encoding: Json = {"kind": "table", "numeric": numeric, "categorical": categorical}
+    if clients[0].get("hashed") and not all(categorical.values()):
+        encoding["hashed"] = True
+    if not (width := _width(encoding, list(categorical))):
         raise UserError(
             f"No feature is left: no category has {MIN_ROWS} training rows at one client."
         )
-    return {"kind": "table", "shape": [width], "numeric": numeric, "categorical": categorical}
+    return encoding | {"shape": [width]}
+
+
+def _require_same_columns(tables: Mapping[str, Json]) -> None:
+    def reading(column: str) -> Callable[[Json], str]:
+        sorts = {"numeric": "numbers", "categorical": "categories"}
+        return lambda table: next((sorts[s] for s in sorts if column in table[s]), "none to use")
+
+    for column in sorted({c for t in tables.values() for c in (*t["numeric"], *t["categorical"])}):
+        try:
+            same(tables, f"column '{column}'", reading(column))
+        except UserError as error:
+            raise UserError(
+                f"{error} Settle it with data.numeric, data.categorical or data.ignore, or map "
+                "the column in that site's node.toml."
+            ) from None

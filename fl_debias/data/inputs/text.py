@@ -1,8 +1,10 @@
 """Texts as model inputs: token ids for a transformer, or else a bag of words."""
 
 import itertools
+import json
 import re
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,15 +22,15 @@ from fl_debias.data.inputs.aggregates import commonest
 from fl_debias.data.settings import DataSettings
 
 VOCABULARY = 5000
-# A word leaves a client only if this many of its training texts hold it.
-MIN_TEXTS = 3
+MIN_TEXTS = 3  # of one client, for a word to get an input of its own
+BUCKETS = 4096  # where no word may leave a client, each is hashed to one of so many inputs
 # Thai, Lao, Myanmar, Khmer, Japanese and Chinese put no spaces between words.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 
 
-def words(text: str, rules: int) -> set[str]:
+def words(text: str, unicode_words: bool) -> set[str]:
     """Words with their vowel signs, symbols such as emoji, and pairs of unspaced characters."""
-    if rules == 1 or text.isascii():
+    if not unicode_words or text.isascii():
         return set(re.findall(r"\w{1,40}", text.casefold()))
     text = unicodedata.normalize("NFKC", text).casefold()
     found = set(_word().findall(re.sub(f"[{UNSPACED}\ufe0f]", " ", text)))
@@ -58,12 +60,18 @@ def load_tokenizer(name: str) -> Any:
 class Texts:
     texts: Sequence[str]
     tokenizer: str | None
-    rules: int
+    unicode_words: bool
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def content(self, row: int) -> bytes:
+        return json.dumps(self.texts[row]).encode()
 
     def describe(self, rows: Array) -> Json:
         if self.tokenizer:
             return {"kind": "text"}
-        counts = Counter(word for row in rows for word in words(self.texts[row], self.rules))
+        counts = Counter(word for row in rows for word in self._words(row))
         common = commonest(counts, 4 * VOCABULARY)
         return {"kind": "text", "words": {w: counts[w] for w in common if counts[w] >= MIN_TEXTS}}
 
@@ -84,19 +92,24 @@ class Texts:
 
     def _bags(self, encoding: Json) -> Fetch:
         position = {word: at for at, word in enumerate(encoding["vocabulary"])}
+        (width,) = encoding["shape"]
 
         @cache
         def positions(row: int) -> list[int]:
-            found = words(self.texts[row], encoding.get("rules", 1))
-            return [position[word] for word in found if word in position]
+            if encoding.get("hashed"):
+                return [zlib.crc32(word.encode()) % width for word in self._words(row)]
+            return [position[word] for word in self._words(row) if word in position]
 
         def fetch(rows: Tensor) -> Tensor:
-            bags = torch.zeros(len(rows), len(position))
+            bags = torch.zeros(len(rows), width)
             for bag, row in zip(bags.numpy(), rows.tolist(), strict=True):
                 bag[positions(row)] = 1
             return bags
 
         return fetch
+
+    def _words(self, row: int) -> set[str]:
+        return words(self.texts[row], self.unicode_words)
 
 
 def text_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> Json:
@@ -104,9 +117,10 @@ def text_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> J
         return {"kind": "text", "shape": [settings.max_tokens], "tokenizer": settings.tokenizer}
     counts: Counter[str] = Counter()
     for description in descriptions.values():
+        if description.get("hashed"):
+            return {"kind": "text", "shape": [BUCKETS], "vocabulary": [], "hashed": True}
         counts.update(description["words"])
     if not counts:
         raise UserError(f"No word occurs in {MIN_TEXTS} training texts of one client.")
     vocabulary = commonest(counts, VOCABULARY)
-    encoding = {"kind": "text", "shape": [len(vocabulary)], "vocabulary": vocabulary}
-    return encoding | ({"rules": settings.rules} if settings.rules > 1 else {})
+    return {"kind": "text", "shape": [len(vocabulary)], "vocabulary": vocabulary}
