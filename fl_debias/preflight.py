@@ -169,7 +169,7 @@ def require_runnable(
     if config.debiases:
         validation = sum(sizes[name][1] for name in roles(sizes, config.late_clients).members)
         if config.bise.data_path:
-            held = operator_data(config, schema)
+            held = operator_shard(config, schema).encode(schema)
             counts, validation = group_counts(held.train, schema), len(held.validation)
         elif config.privacy.is_private and config.is_deployed:  # noise may hide the shortcut
             counts = torch.arange(1, counts.numel() + 1).view(counts.shape)
@@ -187,7 +187,8 @@ def rehearse_own_code(config: Config, schema: Schema, samples: Samples | None = 
     rows = torch.arange(min(len(samples), ROWS))
     with lent_randomness():
         for kind in config.train.augment, config.bise.augment, config.bise.finetune.augment:
-            augmented(samples, kind).fetch(rows)
+            if kind != "none" or config.data.backbone is None:  # features are computed later
+                augmented(samples, kind).fetch(rows)
     if not config.model.is_users:
         return []
     model, batch = build_model(config.model, schema, config.seed), samples.fetch(rows)
@@ -219,18 +220,22 @@ def require_prunable(
     try:
         structure = find_structure(model, example_inputs(schema), "head")
         Budget(structure, config.bise).require_reachable()
-        if not config.infers_bias:
+        if not (config.infers_bias or schema.by_site):
             GroupWeights.from_counts(counts, config.bise.weighting, schema.task)
     except BiseError as error:
         raise UserError(f"{error} To train without BISE, set bise.enabled=false.") from error
 
 
 def operator_data(config: Config, schema: Schema) -> ClientData:
+    return operator_shard(config, schema).encode(schema)
+
+
+def operator_shard(config: Config, schema: Schema) -> Shard:
     """What central BISE works on: the operator's own data, or a simulation's clients pooled."""
     if config.bise.data_path is None:
         shards = shards_of(config)
         members = roles({n: [len(s.train)] for n, s in shards.items()}, config.late_clients).members
-        return pooled([shards[name] for name in members]).encode(schema)
+        return pooled([shards[name] for name in members])
     # The clients do the testing, so the operator holds out no rows for it.
     data = config.data.model_copy(update={"path": config.bise.data_path, "test": 0})
     shard = single_shard(data, config.seed)
@@ -246,4 +251,4 @@ def operator_data(config: Config, schema: Schema) -> ClientData:
         raise UserError(
             f"bise.data_path has images of shape {own.encoding['shape']}, unlike the clients."
         )
-    return shard.encode(schema)
+    return shard

@@ -13,11 +13,11 @@ from fl_debias.algorithms.registry import ALGORITHMS, AlgorithmSettings
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
 from fl_debias.base.storage import FORMAT
-from fl_debias.base.supplied import is_supplied
 from fl_debias.config import layers
 from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config, is_state
+from fl_debias.config.pretrained import LARGE, model_recipe
 from fl_debias.config.private import private_defaults, require_private_form
 from fl_debias.data.effect import NO_IMAGES
 from fl_debias.data.own.recognise import recognise
@@ -27,6 +27,7 @@ from fl_debias.data.sources import require_holdout
 
 M = TypeVar("M", bound=BaseModel)
 _NAMING_CLIENTS = ("partition.file", "data.client", "coordinator", "sites")
+_DEFAULT_MODEL = {"model.name": Config().model.name}
 # Real sites come and go, and none of them should stop a run.
 _ON_SITES = {"quorum": 0.5, "timeout": 1800}
 
@@ -37,16 +38,22 @@ class UnusedSetting(UserError):
         self.key = key
 
 
-def resolve(experiment: str | None, overrides: Flat) -> Config:
-    """`experiment` names a preset or a YAML file. With neither, and no data, it is the demo."""
+def resolve(
+    experiment: str | None, overrides: Flat, data: Any = None, kept: Flat | None = None
+) -> Config:
+    """`experiment` names a preset or a YAML file. With neither, and no data, it is the demo.
+
+    `data` is an object in memory. What is `kept` from another run comes before any default.
+    """
     path = Path(experiment or "")
     is_file = path.suffix.lower() in (".yaml", ".yml") or path.is_file()
     from_file, state = layers.read_file(path) if is_file else ({}, {})
     state.pop("data.columns", None)  # they are found in the data again
+    state |= kept or {}
     require_settings(from_file | overrides)
     overrides = dict(overrides)
     preset = overrides.pop("preset", from_file.pop("preset", None) if is_file else experiment)
-    if is_supplied("data"):
+    if data is not None:
         if overrides.get("data.path") or overrides.get("coordinator") or overrides.get("sites"):
             raise UserError(
                 "Data that is passed as data= goes with no data.path and no real sites."
@@ -54,7 +61,7 @@ def resolve(experiment: str | None, overrides: Flat) -> Config:
         for key in ("data.path", "data.in_memory"):
             from_file.pop(key, None)
             state.pop(key, None)
-    base = _starting_point(preset, state | from_file | overrides) | state
+    base = _starting_point(preset, state | from_file | overrides, data) | state
     base = private_defaults(base, from_file | overrides)
 
     # An override may silence a file's value, unless that value never had an effect.
@@ -93,7 +100,7 @@ def combine(base: Flat, given: Flat) -> Config:
     config = _validate(flat)
     unused = {key: reason for key in flat if (reason := _why_unused(config, key))}
     for key in given:
-        if key in unused:
+        if key in unused and (key != "model.pretrained" or config.model.pretrained):
             raise UnusedSetting(key, unused[key])
     config = _validate({key: value for key, value in flat.items() if key not in unused})
     _require_consistent(config)
@@ -129,48 +136,49 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{name}"
 
 
-def _starting_point(preset: str | None, given: Flat) -> Flat:
+def _starting_point(preset: str | None, given: Flat, data: Any) -> Flat:
     """A preset's settings. For a user's own data, also what its form and size call for."""
     if given.get("coordinator") or given.get("sites"):
         return _starting_point_on_sites(preset, given) | _ON_SITES
-    in_memory = is_supplied("data") or given.get("data.in_memory")
+    in_memory = data is not None or given.get("data.in_memory")
     if preset is None and not (given.get("data.name") or given.get("data.path") or in_memory):
         preset = "demo"
     base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
     name = given.get("data.name") or base.get("data.name")
     is_own_file = given.get("data.path") and (name is None or name in OWN)
     if not (is_own_file or in_memory or ":" in str(name)):
-        return base
+        return base or model_recipe(None, {}, given)[1]
     fields = {k[5:]: v for k, v in given.items() if k.startswith("data.") and k in keys_of(Config)}
-    default, found = recognise(_check(DataSettings, fields, "data."), given.get("data.name"))
-    if (given.get("model.name") or base.get("model.name")) == "transformer":
-        default = "own-transformer"
+    settings = _check(DataSettings, fields, "data.").holding(data)
+    default, found = recognise(settings, given.get("data.name"))
+    if not (base.get("data.name", "table") in OWN or is_own_file):  # a benchmark keeps its recipe
         found = {key: value for key, value in found.items() if key.startswith("data.")}
-    if base:  # a preset that was asked for keeps its recipe, unless it is one for own data
-        recipe = base.get("data.name", "table") in OWN or is_own_file
-        found = {key: value for key, value in found.items() if recipe or key.startswith("data.")}
-    base = (base or layers.read_preset(default) | {"preset": default}) | found
+    base = _with_preset(base, default, found, given)
     return {key: v for key, v in base.items() if key != "clients" or not found.get("data.client")}
 
 
 def _starting_point_on_sites(preset: str | None, given: Flat) -> Flat:
     """The coordinator sees no data, so the settings alone must say what form it has."""
-    base = layers.read_preset(str(preset)) if preset else {}
+    base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
     name = given.get("data.name") or base.get("data.name")
-    if name is None or name in OWN or ":" in name:
-        if not given.get("data.name") and (given.get("data.image") or given.get("data.text")):
-            name = "image-list" if given.get("data.image") else "text"
-        if name is None and not given.get("data.label"):
-            raise UserError("Say what the sites' data is: set data.label, data.name or a preset.")
-        name = name or "table"
-        default = {"text": "own-text", "table": "own-table", "arrays": "own-table"}.get(name)
-        if given.get("model.name") == "transformer":
-            default = "own-transformer"
-        elif given.get("model.name") == "mlp" and ":" in name:
-            default = "own-table"
-        preset = preset or default or "own-images"
-        base = layers.read_preset(str(preset)) | {"data.name": name}
-    return base | {"preset": preset}
+    if not (name is None or name in OWN or ":" in name):
+        return base or model_recipe(None, {}, given)[1]
+    if not given.get("data.name") and (given.get("data.image") or given.get("data.text")):
+        name = "image-list" if given.get("data.image") else "text"
+    if name is None and not given.get("data.label"):
+        raise UserError("Say what the sites' data is: set data.label, data.name or a preset.")
+    name = name or "table"
+    default = {"text": "own-text", "table": "own-table", "arrays": "own-table"}.get(name)
+    if given.get("model.name") == "mlp" and ":" in name:
+        default = "own-table"
+    found = {"data.image_size": LARGE} if name in ("image-list", "image-folders") else {}
+    return _with_preset(base, default or "own-images", found | {"data.name": name}, given)
+
+
+def _with_preset(asked: Flat, default: str, found: Flat, given: Flat) -> Flat:
+    """The preset that was `asked` for, or else the one that suits the data and the model."""
+    preset, found = model_recipe(default, found, (asked and _DEFAULT_MODEL | asked) | given)
+    return (asked or layers.read_preset(str(preset)) | {"preset": preset}) | found
 
 
 def _is_refused(base: Flat, given: Flat, key: str) -> bool:
@@ -222,10 +230,10 @@ def _validate(flat: Flat) -> Config:
         flat = flat | {"data.splitting": "independent"}
     # Sections are always validated, so that their default paths are made absolute here and now.
     config = _check(Config, {"data": {}} | layers.nest(flat))
+    follows = {"backbone": config.model.backbone}
     if config.model.name == "transformer" and config.data.tokenizer is None:
-        data = config.data.model_copy(update={"tokenizer": config.model.checkpoint})
-        return config.model_copy(update={"data": data})
-    return config
+        follows["tokenizer"] = config.model.checkpoint
+    return config.model_copy(update={"data": config.data.model_copy(update=follows)})
 
 
 def _check(model: type[M], values: dict[str, Any], prefix: str = "") -> M:
@@ -251,6 +259,12 @@ def _require_consistent(config: Config) -> None:
         raise UnusedSetting("thresholds", f"algorithm.name={name} has no global model")
     if config.late_clients and not kind.has_global_model:
         raise UnusedSetting("late_clients", f"algorithm.name={name} has no global model to join")
+    has_weights = config.model.is_users or config.data.all_test
+    if config.rounds == 0 and not has_weights:
+        raise UserError(
+            f"rounds=0 takes a trained model as it is, and model.name={config.model.name} has not "
+            "been trained. Name yours as model.name=module:function, or pass model= in Python."
+        )
     if config.partition.kind == "file" and config.partition.file is None:
         raise UserError("partition.kind=file needs partition.file.")
     if config.is_deployed and config.bise.where == "central" and not config.bise.data_path:

@@ -11,8 +11,8 @@ from bise_pruning.graph.calling import failure
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
-from fl_debias.base.settings import Settings, one_of
-from fl_debias.base.supplied import supplied
+from fl_debias.base.settings import Holder, one_of
+from fl_debias.data.backbones.files import IMAGENET
 from fl_debias.data.dataset import Schema
 from fl_debias.models import small
 from fl_debias.models.linear import linear
@@ -24,13 +24,14 @@ from fl_debias.models.wavelets import wavelet_net
 IMAGE_MODELS = ("compact", "cnn", "bise-convnet", "wavelets", *ARCHITECTURES)
 INITIALISABLE = ("compact", "cnn", "bise-convnet")
 SCALABLE = ("compact", "mlp", "wavelets")
-PRETRAINABLE = (*ARCHITECTURES, "transformer")
+HEADS = ("linear", "mlp")  # with these, a pretrained model is a frozen step of the encoding
+PRETRAINABLE = (*ARCHITECTURES, "transformer", *HEADS)
 BERT = "google-bert/bert-base-uncased"
 
 
-class ModelSettings(Settings):
+class ModelSettings(Holder):
     name: str = "compact"
-    """`compact`, `cnn`, `bise-convnet`, `wavelets`, `mlp`, `resnet18`, `mobilenet-v2`,
+    """`compact`, `cnn`, `bise-convnet`, `wavelets`, `mlp`, `linear`, `resnet18`, `mobilenet-v2`,
     `transformer`, your own `module:attribute`, or `memory` for a module given to
     `fl_debias.run`."""
     width: float = Field(default=1.0, gt=0, le=64)
@@ -41,8 +42,9 @@ class ModelSettings(Settings):
     """How the convolutions of `compact`, `cnn` and `bise-convnet` start. `fan-out` is Kaiming's
     normal initialisation, scaled by each layer's outputs, as in the BISE authors' code."""
     pretrained: str | None = None
-    """`imagenet` (torchvision's weights), a .safetensors file or a Hugging Face repository. For
-    `transformer`: a repository or folder, by default BERT base."""
+    """A model of timm or Hugging Face, by name or folder; `false` trains from scratch. `linear` and
+    `mlp` learn from its frozen features. For `resnet18` and `mobilenet-v2`: `imagenet`, a
+    .safetensors file or a repository of their weights. `transformer` starts from BERT base."""
 
     @field_validator("name")
     @classmethod
@@ -66,6 +68,13 @@ class ModelSettings(Settings):
     @property
     def is_users(self) -> bool:
         return ":" in self.name or self.name == "memory"
+
+    @property
+    def backbone(self) -> str | None:
+        """The frozen model whose features this one learns from."""
+        if self.name not in HEADS:
+            return None
+        return IMAGENET if self.pretrained == "imagenet" else self.pretrained
 
     @property
     def checkpoint(self) -> str:
@@ -96,7 +105,7 @@ def build_model(
             f"model.name={name} needs images, but the data is {schema.encoding['kind']}."
         )
     if settings.is_users:
-        return _users_model(name, schema, seed, with_weights)
+        return _users_model(settings, schema, seed, with_weights)
     if (name == "transformer") != ("tokenizer" in schema.encoding):
         raise UserError("model.name=transformer and tokenised text go only with each other.")
     with seeds.seeded(seed, "model"):
@@ -121,29 +130,32 @@ def build_model(
     return model.eval()
 
 
-def _users_model(name: str, schema: Schema, seed: int, with_weights: bool) -> SplitModel:
+def _users_model(
+    settings: ModelSettings, schema: Schema, seed: int, with_weights: bool
+) -> SplitModel:
     # What a state_dict leaves out, such as a buffer that is not persistent, must be the same
     # wherever the model is built. So only the weights depend on the seed.
-    model = _adopted(name, schema, 0)
+    model = _adopted(settings, schema, 0)
     if seed != 0 and with_weights:
         try:
-            model.load_state_dict(_adopted(name, schema, seed).state_dict())
+            model.load_state_dict(_adopted(settings, schema, seed).state_dict())
         except RuntimeError as error:
-            raise UserError(f"model.name={name} builds other layers each time: {error}") from error
+            raise UserError(f"{settings.name} builds other layers each time: {error}") from error
     return model
 
 
-def _adopted(name: str, schema: Schema, seed: int) -> SplitModel:
+def _adopted(settings: ModelSettings, schema: Schema, seed: int) -> SplitModel:
     classes = schema.task.outputs
     with seeds.seeded(seed, "model"):
-        model = split(_users_module(name, schema), example_inputs(schema), classes, schema.task)
+        model = split(_users_module(settings, schema), example_inputs(schema), classes, schema.task)
     if model.head.out_features != classes:
         raise UserError(f"The model has {model.head.out_features} outputs for {classes} classes.")
     return model
 
 
-def _users_module(name: str, schema: Schema) -> nn.Module:
-    made = supplied("model") if name == "memory" else import_attribute(name)
+def _users_module(settings: ModelSettings, schema: Schema) -> nn.Module:
+    name = settings.name
+    made = settings.held("model") if name == "memory" else import_attribute(name)
     if name != "memory" and not isinstance(made, nn.Module):
         try:
             made = made(tuple(schema.encoding["shape"]), schema.task.outputs)

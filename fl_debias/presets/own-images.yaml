@@ -1,4 +1,4 @@
-# The default for your own images: the compact network, from scratch.
+# The default for your own images below 64 pixels: the compact network, from scratch.
 rounds: 12
 evaluate_every: 2
 data: {name: image-folders}

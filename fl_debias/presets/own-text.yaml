@@ -1,4 +1,4 @@
-# The default for your own texts: a bag of words. Set model.name=transformer for BERT.
+# For your own texts with model.pretrained=false: an MLP on a bag of words.
 preset: own-table
 rounds: 10
 data: {name: text}

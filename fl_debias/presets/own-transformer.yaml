@@ -1,4 +1,4 @@
-# The default for your own texts with model.name=transformer. Needs the `text` extra.
+# The default for your own texts with model.name=transformer.
 rounds: 4
 data: {name: text}
 partition: {kind: iid}

@@ -16,10 +16,12 @@ from fl_debias.base.storage import Json
 from fl_debias.data.backbones.backbone import Backbone
 from fl_debias.data.backbones.cache import FeatureCache
 from fl_debias.data.dataset import Array, Fetch, RawInputs
+from fl_debias.data.inputs.joined import main_encoding, main_inputs
+from fl_debias.data.partition.shift import Shifted
 from fl_debias.data.settings import DataSettings
 
 _CPU = torch.device("cpu")
-_ROWS_AT_ONCE = {"cpu": 8, "cuda": 64}
+_ROWS_AT_ONCE = {"cpu": 4, "cuda": 32}
 _MOST_THREADS = 8
 
 
@@ -70,8 +72,7 @@ class Frozen:
         cache = FeatureCache(self.data.cache, backbone.digest)
         found = cache.read([self.content(row) for row in rows])
         known |= {row: own for row, own in zip(rows, found, strict=True) if own is not None}
-        rows = [row for row in rows if row not in known]
-        if not (rows := rows[: math.ceil(share * len(rows))]):
+        if not (rows := [row for row in rows if row not in known]):
             return
 
         def work(batch: list[int]) -> None:
@@ -79,11 +80,16 @@ class Frozen:
             cache.write(dict(zip(map(self.content, batch), features, strict=True)))
             known.update(zip(batch, features, strict=True))
 
+        size = _ROWS_AT_ONCE[device.type]
+        if backbone.reads_texts:  # those of one length need no padding
+            size, texts = 4 * size, self.inputs.texts
+            rows.sort(key=lambda row: (row // 2048, len(texts[row])))
         # Threads share out whole batches, so that no result depends on the number of cores.
-        size, cores = _ROWS_AT_ONCE[device.type], joblib.cpu_count() // torch.get_num_threads()
+        batches = [rows[at : at + size] for at in range(0, len(rows), size)]
+        threads = min(max(1, joblib.cpu_count() // torch.get_num_threads()), _MOST_THREADS)
         backbone.loaded(device)
-        with ThreadPoolExecutor(max(1, min(cores, _MOST_THREADS))) as pool:
-            list(pool.map(work, (rows[at : at + size] for at in range(0, len(rows), size))))
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(work, batches[: math.ceil(share * len(batches) / threads) * threads]))
 
     def _prepared(self, backbone: Backbone, row: int) -> Tensor:
         if backbone.reads_texts:
@@ -97,6 +103,15 @@ def frozen(inputs: RawInputs, data: DataSettings) -> RawInputs:
     if not (hasattr(inputs, "texts") or hasattr(inputs, "slices")):
         raise UserError(f"The pretrained model {data.backbone} needs images or texts.")
     return Frozen(inputs, data)
+
+
+def compute_features(
+    inputs: RawInputs, encoding: Json, rows: list[int], device: torch.device, share: float = 1.0
+) -> None:
+    """Ahead of their use, which would compute them on the CPU, and without a word."""
+    found = main_inputs(inputs.inputs if isinstance(inputs, Shifted) else inputs)
+    if isinstance(found, Frozen):
+        found.compute(Backbone.of(main_encoding(encoding)), rows, device, share)
 
 
 def frozen_encoding(descriptions: Mapping[str, Json], data: DataSettings) -> Json:
