@@ -26,6 +26,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_extra
 from fl_debias.base.settings import did_you_mean
 from fl_debias.config.model import Config
+from fl_debias.config.pretrained import cuts_backbone
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import ClientData, Schema, Shard, natural_order
 from fl_debias.data.inputs.augment import augmented
@@ -34,6 +35,7 @@ from fl_debias.data.sources import pooled, require_holdout, simulate, single_sha
 from fl_debias.folders.deployment import CoordinatorFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.build import build_model, example_inputs
+from fl_debias.models.opened import opened
 from fl_debias.models.rehearsal import ROWS, lent_randomness, rehearse
 from fl_debias.models.split import SplitModel
 from fl_debias.privacy_checks import require_small_delta, require_trainable
@@ -160,6 +162,8 @@ def require_runnable(
         )
     if config.thresholds:
         require_thresholdable(schema)
+    if config.model.unfreeze or cuts_backbone(config):
+        schema = opened(schema)
     model = build_model(config.model, schema, config.seed)
     if config.privacy.secure:
         _require_summable(config, sizes, model)

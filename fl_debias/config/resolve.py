@@ -17,7 +17,7 @@ from fl_debias.config import layers
 from fl_debias.config.effect import why_unused
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config, is_state
-from fl_debias.config.pretrained import LARGE, model_recipe
+from fl_debias.config.pretrained import LARGE, cutting_defaults, model_recipe, require_openable
 from fl_debias.config.private import private_defaults, require_private_form
 from fl_debias.data.effect import NO_IMAGES
 from fl_debias.data.own.recognise import recognise
@@ -83,7 +83,7 @@ def require_settings(given: Flat) -> None:
 def combine(base: Flat, given: Flat) -> Config:
     """What has no effect is dropped from `base`, and refused in `given`."""
     given = {key: value for key, value in given.items() if not _is_empty_section(key, value)}
-    flat = base | given
+    flat = cutting_defaults(base, given) | given
     if given.get("partition.file") and "partition.kind" not in given:
         flat["partition.kind"] = "file"
     if "partition.shift" in given and "partition.kind" not in given:
@@ -259,6 +259,7 @@ def _require_consistent(config: Config) -> None:
         raise UnusedSetting("thresholds", f"algorithm.name={name} has no global model")
     if config.late_clients and not kind.has_global_model:
         raise UnusedSetting("late_clients", f"algorithm.name={name} has no global model to join")
+    require_openable(config)
     has_weights = config.model.is_users or config.data.all_test
     if config.rounds == 0 and not has_weights:
         raise UserError(

@@ -1,7 +1,7 @@
 """Choose and build a model for a schema."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, field_validator
@@ -12,10 +12,12 @@ from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
 from fl_debias.base.settings import Holder, one_of
+from fl_debias.data.backbones.backbone import OPENED, Backbone
 from fl_debias.data.backbones.files import IMAGENET
 from fl_debias.data.dataset import Schema
 from fl_debias.models import small
 from fl_debias.models.linear import linear
+from fl_debias.models.opened import on_backbone
 from fl_debias.models.split import SplitModel, split
 from fl_debias.models.text import transformer
 from fl_debias.models.vision import ARCHITECTURES, vision_model
@@ -45,6 +47,8 @@ class ModelSettings(Holder):
     """A model of timm or Hugging Face, by name or folder; `false` trains from scratch. `linear` and
     `mlp` learn from its frozen features. For `resnet18` and `mobilenet-v2`: `imagenet`, a
     .safetensors file or a repository of their weights. `transformer` starts from BERT base."""
+    unfreeze: Annotated[int, Field(ge=0)] | Literal["all"] = 0
+    """After the head is fitted, train this many of the pretrained model's last blocks, or `all`."""
 
     @field_validator("name")
     @classmethod
@@ -117,6 +121,8 @@ def build_model(
             model = small.compact(shape, classes, settings.width)
         elif name == "wavelets":
             model = wavelet_net(shape, classes, settings.width)
+        elif OPENED in schema.encoding:
+            model = on_backbone(Backbone.of(schema.encoding), classes, settings.unfreeze)
         elif name == "linear":
             model = linear(shape, classes)
         elif name == "mlp":

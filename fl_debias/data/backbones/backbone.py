@@ -10,15 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bise_pruning.graph.cost import count_macs, count_parameters
 from bise_pruning.graph.structure import Plan
 from bise_pruning.graph.surgery import cut
+from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.backbones import networks
 from fl_debias.data.backbones.files import Files, locate
+from fl_debias.data.copies import private_copies_in
 from fl_debias.data.dataset import Array
 from fl_debias.data.settings import DataSettings
 
+OPENED = "opened"  # in an encoding: the backbone is part of the model, which takes pixels or tokens
+CPU = torch.device("cpu")
 _PARTS_AT_ONCE = 32  # slices or pieces
 _MOST_OPEN_PARTS = 16  # of one row, where gradients pass through them
 
@@ -30,6 +35,10 @@ class Backbone:
     reads_texts: bool
     size: int  # an image's side, or the tokens in a piece of text
     plan: Plan = field(default_factory=dict, hash=False)
+    # These follow from the above.
+    width: int = field(default=0, compare=False)
+    parameters: int = field(default=0, compare=False)
+    macs: int = field(default=0, compare=False)  # for one slice, or one full piece
 
     @classmethod
     def named(cls, data: DataSettings, reads_texts: bool) -> "Backbone":
@@ -39,19 +48,42 @@ class Backbone:
                 size = min(data.max_tokens, networks.own_length(files))
             else:
                 size = data.image_size or networks.own_side(files)
-        return cls(files.name, files.checksum, reads_texts, size)
+        backbone = cls(files.name, files.checksum, reads_texts, size)
+        # Kept, so that a run that finds all its features loads no model.
+        if not (path := private_copies_in(data.cache) / f"costs-{backbone.digest}.json").exists():
+            storage.write_json(path, backbone.costs())
+        return replace(backbone, **storage.read_json(path))
 
     @classmethod
     def of(cls, encoding: Json) -> "Backbone":
         return cls(**encoding["backbone"])
 
-    def fields(self) -> Json:
-        return asdict(self)
+    def encoding(self) -> Json:
+        return {"kind": "vector", "shape": [self.width], "backbone": asdict(self)}
+
+    def opened_encoding(self) -> Json:
+        if self.reads_texts:
+            inputs = {"kind": "text", "shape": [1, self.size], "integers": True}
+        else:
+            inputs = {"kind": "image", "shape": [3, self.size, self.size]}
+        return self.encoding() | inputs | {OPENED: True}
+
+    def costs(self) -> dict[str, int]:
+        network, example = self.loaded(CPU), self.example()
+        return {
+            "width": network(example).shape[1],
+            "parameters": count_parameters(network),
+            "macs": count_macs(network, example),
+        }
+
+    def without(self, plan: Plan) -> "Backbone":
+        smaller = replace(self, plan=plan)
+        return replace(smaller, **smaller.costs())
 
     @cached_property
     def digest(self) -> str:
         """Of all that decides the features. A model's name and folder do not."""
-        fields = json.dumps(replace(self, name="").fields(), sort_keys=True)
+        fields = json.dumps([self.checksum, self.reads_texts, self.size, self.plan], sort_keys=True)
         return hashlib.sha256(fields.encode()).hexdigest()[:32]
 
     @cached_property
@@ -84,6 +116,14 @@ class Backbone:
         if self.reads_texts:
             return torch.arange(self.size).view(1, 1, -1) % 5
         return torch.zeros(1, 1, 3, self.size, self.size)
+
+    def preparation(self) -> Json:
+        """What a program without this package must do before it calls `network`."""
+        if not self.reads_texts:
+            resize = "bicubic with antialiasing, to a square, without cropping"
+            return {"side": self.size, "resize": resize, "channels": "RGB", "range": [0, 1]}
+        tokenizer = networks.tokenizer_of(self.files).backend_tokenizer.to_str()
+        return {"tokenizer": tokenizer, "piece": self.size, "padding": networks.PADDING}
 
     def pieces_of(self, text: str) -> Tensor:
         return networks.in_pieces(self.files, text, self.size)

@@ -59,6 +59,8 @@ class TextNetwork(nn.Module):
     def __init__(self, files: Files) -> None:
         super().__init__()
         self.body = _body(files, "text")
+        if hasattr(self.body, "pooler"):  # the mean of the tokens takes its place
+            self.body.pooler = None
 
     def forward(self, tokens: Tensor) -> Tensor:
         pieces = tokens.flatten(0, 1)

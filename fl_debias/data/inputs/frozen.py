@@ -13,14 +13,13 @@ from torch import Tensor
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
-from fl_debias.data.backbones.backbone import Backbone
+from fl_debias.data.backbones.backbone import CPU, OPENED, Backbone
 from fl_debias.data.backbones.cache import FeatureCache
 from fl_debias.data.dataset import Array, Fetch, RawInputs
 from fl_debias.data.inputs.joined import main_encoding, main_inputs
 from fl_debias.data.partition.shift import Shifted
 from fl_debias.data.settings import DataSettings
 
-_CPU = torch.device("cpu")
 _ROWS_AT_ONCE = {"cpu": 4, "cuda": 32}
 _MOST_THREADS = 8
 
@@ -41,15 +40,11 @@ class Frozen:
 
     def describe(self, rows: Array) -> Json:
         backbone = Backbone.named(self.data, reads_texts=hasattr(self.inputs, "texts"))
-        # Kept too, so that a run that finds all its features loads no model.
-        cache = FeatureCache(self.data.cache, backbone.digest)
-        if (blank := cache.read([b""])[0]) is None:
-            cache.write({b"": (blank := backbone.features([backbone.example()[0]], _CPU)[0])})
-        return {"kind": "frozen", "shape": [len(blank)], "backbone": backbone.fields()}
+        return backbone.encoding() | {"kind": "frozen"}
 
     def encoder(self, encoding: Json) -> Fetch:
         backbone = Backbone.of(encoding)
-        if encoding.get("is_open"):
+        if OPENED in encoding:
             return lambda rows: backbone.stacked(
                 [self._prepared(backbone, r) for r in rows.tolist()]
             )
@@ -63,7 +58,7 @@ class Frozen:
         return fetch
 
     def compute(
-        self, backbone: Backbone, rows: list[int], device: torch.device = _CPU, share: float = 1.0
+        self, backbone: Backbone, rows: list[int], device: torch.device = CPU, share: float = 1.0
     ) -> None:
         """The features of this `share` of the `rows` that no earlier run has met."""
         known = self._known.setdefault(backbone, {})
@@ -117,11 +112,11 @@ def compute_features(
 def frozen_encoding(descriptions: Mapping[str, Json], data: DataSettings) -> Json:
     (witness, usual), *others = descriptions.items()
     for client, own in others:
-        if (own["shape"], own["backbone"]) != (usual["shape"], usual["backbone"]):
+        if Backbone.of(own) != Backbone.of(usual):
             raise UserError(
                 f"Clients '{client}' and '{witness}' hold different files of the pretrained model "
                 f"{data.backbone}. Give every site the same folder, or download it anew at both."
             )
     if usual["backbone"]["name"] != data.backbone:
         raise UserError(f"Client '{witness}' uses another pretrained model than {data.backbone}.")
-    return {"kind": "vector", "shape": usual["shape"], "backbone": usual["backbone"]}
+    return Backbone.of(usual).encoding()
