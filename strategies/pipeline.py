@@ -49,7 +49,7 @@ def run_experiment(
     torch.set_num_threads(config.threads)
     folder.set_status("running")
     (private.meet if config.privacy.is_private else startup.meet)(session)
-    if config.debiases and not (config.privacy.is_private or config.finds_bias):
+    if config.debiases and not config.finds_bias:
         identifier.settle_groups(session)
 
     _make(session, GLOBAL)
@@ -91,22 +91,26 @@ def _phase(config: Config, stage: Stage) -> Phase:
         return stage.module.make
     if stage is GLOBAL and not config.rounds:
         return training.take_as_it_is
-    if config.privacy.is_private:
+    if config.privacy.is_private and not _is_central(config, stage):
         return (PHASES | private.PHASES)[stage.phase]
     if config.fits_head and stage is GLOBAL:
         return head.train
     # Only steps can follow the errors of the worst group.
-    is_refitted = config.goal != "worst-group" and config.bise.where == "federated"
-    if config.fits_head and stage.phase == "finetune" and is_refitted:
+    if config.fits_head and stage.phase == "finetune" and config.goal != "worst-group":
         return head.refit
     return PHASES[stage.phase]
+
+
+def _is_central(config: Config, stage: Stage) -> bool:
+    return config.bise.where == "central" and stage.phase in ("search", "finetune")
 
 
 def _make(session: Session, stage: Stage) -> None:
     start = session.made[stage.start] if stage.start else Made(_first_model(session))
     is_private = session.config.privacy.is_private
+    holders = session.operator if _is_central(session.config, stage) else None
     try:
-        made = _phase(session.config, stage)(session, stage, start)
+        made = _phase(session.config, stage)(holders or session, stage, start)
     except BiseError as error:
         raise RunError(str(error)) from error
     if stage is GLOBAL and session.config.seeks_suspects:  # its scores need the groups

@@ -15,7 +15,6 @@ from fl_debias.models.build import build_model
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.releases import Estimate, Release
 from strategies.federation.federation import Federation
-from strategies.operator import Operator
 from strategies.phases.private.budget import noise_for
 
 log = logging.getLogger("flwr.fl_debias")
@@ -37,7 +36,7 @@ class Session:
     held_out: list[str]  # they have only test rows, which are scored apart
     counts: Tensor  # the members' training rows, by label and the bias that BISE works with
     debiasers: list[str]  # the members behind those counts
-    operator: Operator | None = None  # where BISE is central
+    operator: "Session | None" = None  # where BISE is central: the same run, with one client
 
     def __init__(self, federation: Federation, on_progress: Callable[[], None]) -> None:
         self.federation, self.config, self.folder = federation, federation.config, federation.folder

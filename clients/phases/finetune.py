@@ -20,9 +20,11 @@ def finetune(client: Client, request: Finetune) -> ModelSums:
     sampling = sampling.emphasised(request.emphasis)
     groups.weights = sampling.weights  # so that its batch and its share follow what is drawn
     recipe = recipe.model_copy(update={"batch_size": groups.batch_size(recipe.batch_size)})
+    # With several clients the server moves the weights, between rounds.
+    follows_errors = client.config.goal == "worst-group" and client.config.bise.where == "central"
     with client.seeded(request.round, stage.name):
         steps = recipe.steps_of(request.round)
-        loss = retrain(model, stage, groups.data.train, sampling, recipe, steps)
+        loss = retrain(model, stage, groups.data.train, sampling, recipe, steps, follows_errors)
     return ModelSums.of(request.trained, snapshot(model), loss, groups.share_of_weight)
 
 

@@ -12,9 +12,8 @@ from fl_debias.models.split import SplitModel
 
 def recipe_of(stage: Stage, bise: BiseSettings) -> FinetuneStage:
     factor, recipe = 1 if stage.start else bise.reweighted_factor, bise.finetune
-    return recipe.model_copy(
-        update={"steps": recipe.steps * factor, "rounds": recipe.rounds * factor}
-    )
+    rounds = 1 if bise.where == "central" else recipe.rounds * factor
+    return recipe.model_copy(update={"steps": recipe.steps * factor, "rounds": rounds})
 
 
 def is_trained(stage: Stage, name: str) -> bool:

@@ -4,15 +4,12 @@ import copy
 
 import torch
 
-from bise_pruning.finetune.sampling import Sampling
 from bise_pruning.finetune.worst_group import moved, moves_after
 from fl_debias.base.tensors import Tensors, snapshot
-from fl_debias.debiasing.retraining import is_trained, recipe_of, retrain
+from fl_debias.debiasing.retraining import is_trained, recipe_of
 from fl_debias.debiasing.stages import Stage
 from fl_debias.folders.checkpoints import Checkpoint
-from fl_debias.models.split import SplitModel
 from fl_debias.protocol.finetune import CountHits, Finetune
-from strategies.operator import Operator
 from strategies.session import Made, Session
 
 # What a checkpoint holds beside the model.
@@ -21,14 +18,11 @@ _EMPHASIS, _VELOCITY = "emphasis", "velocity/"
 
 def finetune(session: Session, stage: Stage, start: Made) -> Made:
     model = copy.deepcopy(start.model)
-    if session.operator:
-        model.load_state_dict(_centrally(session, session.operator, stage, start.model))
-    else:
-        model.load_state_dict(_on_the_clients(session, stage, start))
+    model.load_state_dict(_trained(session, stage, start))
     return Made(model, start.plan)
 
 
-def _on_the_clients(session: Session, stage: Stage, start: Made) -> Tensors:
+def _trained(session: Session, stage: Stage, start: Made) -> Tensors:
     recipe, counts = recipe_of(stage, session.config.bise), session.counts
     total, rounds, first = session.federation.total, recipe.federated_rounds, snapshot(start.model)
     # Not buffers: momentum could carry a BatchNorm variance below zero.
@@ -61,18 +55,3 @@ def _add_momentum(state: Tensors, before: Tensors, momentum: float) -> None:
     for name, old in before.items():
         state[name] = state[name] + momentum * state.get(_VELOCITY + name, 0)
         state[_VELOCITY + name] = state[name] - old
-
-
-def _centrally(session: Session, operator: Operator, stage: Stage, start: SplitModel) -> Tensors:
-    def work() -> Tensors:
-        model, recipe = operator.copy_of(start), recipe_of(stage, session.config.bise)
-        session.show_progress(stage.name, 0, 1)
-        sampling = Sampling.of(
-            operator.counts, operator.weights, recipe, operator.data.train.target
-        )
-        steps, follows_errors = range(recipe.steps), session.config.goal == "worst-group"
-        retrain(model, stage, operator.data.train, sampling, recipe, steps, follows_errors)
-        session.show_progress(stage.name, 1, 1)
-        return snapshot(model)
-
-    return operator.once(stage.name, work)

@@ -1,5 +1,7 @@
 """Settle the groups that BISE will balance. It comes first, so that a lack of them shows early."""
 
+import copy
+
 from bise_pruning.errors import BiseError
 from bise_pruning.samples.weights import GroupWeights
 from fl_debias.base.errors import UserError
@@ -7,28 +9,39 @@ from fl_debias.base.tensors import snapshot
 from fl_debias.folders.checkpoints import Checkpoint
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
-from strategies.operator import Operator
+from fl_debias.protocol.requests import Request
+from fl_debias.protocol.startup import CountGroups, GroupSums
+from strategies.operator import operator_federation
 from strategies.session import Session
 
 
 def settle_groups(session: Session) -> None:
-    config, federation, identifier = session.config, session.federation, None
-    if getattr(federation.schema, "by_site", False):
-        session.counts = session.counts[..., None]
-    elif config.infers_bias:
-        identifier = _train_identifier(session)
-        request = InferBias(snapshot(identifier))
-        sums, session.debiasers = federation.total(request, session.members, "Counting")
-        session.counts = sums.train
-        if session.late:  # they need the labels to calibrate, but are not counted
-            federation.total(request, session.late, "Counting", 0)
+    config, schema = session.config, session.federation.schema
+    counting: Request[GroupSums] = CountGroups()
+    if config.infers_bias:
+        count_stand_ins(session, counting := InferBias(snapshot(_train_identifier(session))))
+    if config.bise.where == "central":
+        session.operator = own = copy.copy(session)
+        own.federation = operator_federation(session.folder, schema)
+        sums, own.debiasers = own.federation.total(counting, [*own.federation.sizes], "Counting")
+        own.counts = sums.train
+    if schema.by_site:
+        for own in filter(None, (session, session.operator)):
+            own.counts = own.counts[..., None]
+        return
     try:
-        if config.bise.where == "central":
-            session.operator = Operator(session.folder, federation.schema, identifier)
-        elif not getattr(federation.schema, "by_site", False):
-            GroupWeights.from_counts(session.counts, target=federation.schema.task)
+        if session.operator or not config.privacy.is_private:  # noise may hide the shortcut
+            GroupWeights.from_counts((session.operator or session).counts, target=schema.task)
     except BiseError as error:
         raise UserError(f"{error} To train without BISE, set bise.enabled=false.") from error
+
+
+def count_stand_ins(session: Session, request: Request[GroupSums]) -> None:
+    """The request has each client keep something in place of bias labels."""
+    sums, session.debiasers = session.federation.total(request, session.members, "Counting")
+    session.counts = sums.train
+    if session.late:  # they need the labels to calibrate, but are not counted
+        session.federation.total(request, session.late, "Counting", 0)
 
 
 def _train_identifier(session: Session) -> SplitModel:

@@ -14,16 +14,13 @@ import safetensors.torch
 from torch import Tensor
 
 from bise_pruning.graph.analysis import find_structure
-from bise_pruning.graph.gates import GatedModel
 from bise_pruning.graph.structure import Structure
 from bise_pruning.graph.surgery import remove
 from bise_pruning.search.baselines import magnitude_mask, random_mask
-from bise_pruning.search.local import LocalSource
 from bise_pruning.search.masks import Masks
-from bise_pruning.search.schedule import search, search_round
+from bise_pruning.search.schedule import search_round
 from fl_debias.base import seeds
-from fl_debias.base.tensors import Tensors, snapshot
-from fl_debias.data.inputs.augment import augmented
+from fl_debias.base.tensors import snapshot
 from fl_debias.debiasing.stages import PRUNED, Stage
 from fl_debias.folders.checkpoints import Checkpoint
 from fl_debias.models.build import example_inputs
@@ -31,7 +28,6 @@ from fl_debias.models.split import SplitModel
 from fl_debias.protocol.requests import Request
 from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
 from fl_debias.protocol.sums import S
-from strategies.operator import Operator
 from strategies.session import Made, Session
 
 _BEST = "best-logits"
@@ -42,12 +38,9 @@ def prune(
     session: Session, stage: Stage, start: Made, source: "type[FederatedSource] | None" = None
 ) -> Made:
     structure = find_structure(start.model, example_inputs(session.federation.schema), "head")
-    sizes, features = (session.operator or session).counts.shape[1:], start.model.head.in_features
+    sizes, features = session.counts.shape[1:], start.model.head.in_features
     masks = Masks(structure.units, features, sizes, session.config.bise)
-    if session.operator:
-        mask = _search_centrally(session, session.operator, start.model, structure, masks)
-    else:
-        mask = (source or FederatedSource)(session, start.model, structure, masks).search()
+    mask = (source or FederatedSource)(session, start.model, structure, masks).search()
     pruning = {"kept": structure.kept(mask), "left_whole": structure.left_whole}
     session.folder.write_result("pruning", pruning)
     return _removed(session, start, structure, mask)
@@ -126,27 +119,6 @@ class FederatedSource:
         session, what = self.session, f"Round {round_} of 'search'"
         sums, self._holders = session.federation.total(request, session.debiasers, what)
         return sums
-
-
-def _search_centrally(
-    session: Session, operator: Operator, model: SplitModel, structure: Structure, masks: Masks
-) -> Tensor:
-    def work() -> Tensors:
-        settings, data = session.config.bise, operator.data
-        gated, train = (
-            GatedModel(operator.copy_of(model), structure),
-            augmented(data.train, settings.augment),
-        )
-        source = LocalSource(
-            gated, masks.to(gated.device), train, operator.weights, data.validation
-        )
-        for round_, metrics in search(source):
-            session.metrics.record("search", round_, metrics)
-            session.show_progress("search", round_, settings.rounds)
-        session.metrics.write()
-        return {"mask": structure.mask(masks.chosen).cpu()}
-
-    return operator.once("search", work)["mask"]
 
 
 def _found(session: Session) -> tuple[Structure, Tensor]:

@@ -17,6 +17,7 @@ from fl_debias.folders.checkpoints import Checkpoint
 from fl_debias.models.build import example_inputs
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.suspects import CLUSTERS, Cluster, Evidence, Examine, TakeAsBias
+from strategies.phases.identifier import count_stand_ins
 from strategies.session import Session
 
 _SITE = "(site)"
@@ -35,11 +36,8 @@ def search(session: Session, untrained: SplitModel, model: SplitModel) -> None:
     if (kind := taken.get("kind")) == "site":
         session.counts, session.debiases = session.counts[..., None], True
     elif kind:
-        taking = TakeAsBias(first, centres, CLUSTERS if kind == "clusters" else taken["attribute"])
-        sums, session.debiasers = federation.total(taking, session.members, "Counting")
-        session.counts = sums.train
-        if session.late:  # they need the labels to calibrate, but are not counted
-            federation.total(taking, session.late, "Counting", 0)
+        attribute = CLUSTERS if kind == "clusters" else taken["attribute"]
+        count_stand_ins(session, TakeAsBias(first, centres, attribute))
 
 
 def _centres(session: Session, untrained: Tensors, size: int) -> Tensor:

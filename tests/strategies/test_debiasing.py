@@ -18,7 +18,7 @@ from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.folders.checkpoints import Checkpoints
-from fl_debias.preflight import operator_data, survey
+from fl_debias.preflight import operator_shard, survey
 from fl_debias.protocol.finetune import CountHits, GroupHits
 from fl_debias.protocol.requests import BadReply, Sizes
 from strategies.phases import finetune as server
@@ -207,7 +207,7 @@ def test_only_the_operator_needs_conflicting_samples_and_it_uses_all_its_rows():
         Path("yes"), f"data.path={aligned}", *CENTRAL, f"bise.data_path={mixed}", preset=None
     )
     assert "finetuned" in folder.summary()["stages"]
-    held = operator_data(folder.config(), survey(folder.config()).schema)
+    held = operator_shard(folder.config(), survey(folder.config()).schema)
     assert len(held.train) + len(held.validation) == 240
 
 

@@ -1,0 +1,65 @@
+"""The linear head from sums, against scikit-learn on the pooled rows."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from fl_debias.preflight import shards_of, survey
+from strategies.phases import head
+from tests.support.runs import run, weights
+
+LINEAR = "model.name=linear", "rounds=24", "analysis=false", "suspects=false"
+SKEWED = "clients=5", "partition.kind=dirichlet", "partition.alpha=0.1"
+
+
+def vectors(kind, rows=900, size=12):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, size)) @ (np.eye(size) + 0.4 * rng.normal(size=(size, size))) + 3
+    scores = (x - 3) @ rng.normal(size=(size, 4)) / 3 + rng.logistic(size=(rows, 4))
+    y = {"classes": scores.argmax(1), "labels": scores > 0, "number": 40 + 9 * scores[:, 0]}[kind]
+    np.savez("rows.npz", x=x.astype(np.float32), y=y)
+    return "data.path=rows.npz"
+
+
+def pooled_features(folder):
+    config, state = folder.config(), weights(folder)
+    parts = [own.encode(survey(config).schema).train for own in shards_of(config).values()]
+    inputs = torch.cat([own.fetch(torch.arange(len(own))) for own in parts])
+    features = inputs @ state["extractor.1.weight"].T + state["extractor.1.bias"]
+    return features.double().numpy(), torch.cat([own.labels for own in parts]).numpy()
+
+
+def oracle(kind, features, labels, ridge):
+    if kind == "number":
+        return Ridge(alpha=ridge).fit(features, labels).coef_[None]
+    model = LogisticRegression(C=1 / ridge, tol=1e-9, max_iter=2000)
+    targets = labels.T if kind == "labels" else [labels]
+    return np.concatenate([model.fit(features, own).coef_ for own in targets])
+
+
+@pytest.mark.parametrize(
+    ("kind", "secure"), [("classes", False), ("classes", True), ("labels", False), ("number", True)]
+)
+def test_it_is_the_pooled_fit_however_skewed_the_clients(kind, secure, monkeypatch):
+    monkeypatch.setattr(head, "RIDGES", torch.tensor([4.0], dtype=torch.float64))
+    settings = vectors(kind), *LINEAR, *SKEWED, f"privacy.secure={secure}"
+    folder = run(Path("run"), *settings, preset=None)
+    features, labels = pooled_features(folder)
+    np.testing.assert_allclose(features.mean(0), 0, atol=1e-4)
+    np.testing.assert_allclose(features.var(0).mean(), 1, atol=1e-4)
+    expected = oracle(kind, features, labels, 4.0)
+    np.testing.assert_allclose(weights(folder)["head.weight"], expected, atol=2e-3)
+    assert folder.rounds_done() <= 12
+
+
+@pytest.mark.parametrize(("signal", "is_strong"), [(0, True), (30, False)])
+def test_validation_chooses_the_ridge(signal, is_strong):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(800, 40))
+    np.savez("rows.npz", x=x, y=(signal * x[:, 0] + rng.logistic(size=800) > 0).astype(int))
+    folder = run(Path("run"), "data.path=rows.npz", *LINEAR, preset=None)
+    ridge = [row["ridge"] for row in folder.metrics() if row.get("ridge")][-1]
+    assert ridge >= 1024 if is_strong else ridge <= 1
