@@ -8,7 +8,7 @@ import torch
 from bise_pruning.errors import BiseError
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.config.model import Config
-from fl_debias.debiasing.stages import GLOBAL, Stage, later_stages
+from fl_debias.debiasing.stages import GIVEN, GLOBAL, Stage, later_stages
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.split import SplitModel
 from fl_debias.report.features import feature_analysis
@@ -49,17 +49,7 @@ def run_experiment(
     torch.set_num_threads(config.threads)
     folder.set_status("running")
     (private.meet if config.privacy.is_private else startup.meet)(session)
-    if config.debiases and not config.finds_bias:
-        identifier.settle_groups(session)
-
-    _make(session, GLOBAL)
-    record_last_round(folder, session.metrics)
-    with _analysing(session):
-        if later := later_stages(config.bise if session.debiases else None, config.thresholds):
-            write_summary(folder, "running")
-            for stage in later:
-                _make(session, stage)
-        scoring.settle_choice(session)
+    (_evaluate if config.data.all_test else _make_every_stage)(session)
 
     from fl_debias.report.run import write_report  # matplotlib need not delay the first round
 
@@ -79,6 +69,32 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
                 status = "refused" if isinstance(error, UserError) else "failed"
                 folder.set_status(status, str(error) if expected else repr(error))
             raise
+
+
+def _evaluate(session: Session) -> None:
+    if given := session.folder.given():
+        _score(session, GIVEN, Made(given.build(), given.plan))
+    else:
+        _score(
+            session, GIVEN, training.take_as_it_is(session, GIVEN, Made(session.initial_model()))
+        )
+
+
+def _make_every_stage(session: Session) -> None:
+    config, folder = session.config, session.folder
+    if config.debiases and not config.finds_bias:
+        identifier.settle_groups(session)
+    made = _make(session, GLOBAL)
+    if config.seeks_suspects:
+        suspects.search(session, _first_model(session), made.model)
+    _score(session, GLOBAL, made)
+    record_last_round(folder, session.metrics)
+    with _analysing(session):
+        if later := later_stages(config.bise if session.debiases else None, config.thresholds):
+            write_summary(folder, "running")
+            for stage in later:
+                _score(session, stage, _make(session, stage))
+        scoring.settle_choice(session)
 
 
 def _first_model(session: Session) -> SplitModel:
@@ -105,17 +121,17 @@ def _is_central(config: Config, stage: Stage) -> bool:
     return config.bise.where == "central" and stage.phase in ("search", "finetune")
 
 
-def _make(session: Session, stage: Stage) -> None:
+def _make(session: Session, stage: Stage) -> Made:
     start = session.made[stage.start] if stage.start else Made(_first_model(session))
-    is_private = session.config.privacy.is_private
     holders = session.operator if _is_central(session.config, stage) else None
     try:
-        made = _phase(session.config, stage)(holders or session, stage, start)
+        return _phase(session.config, stage)(holders or session, stage, start)
     except BiseError as error:
         raise RunError(str(error)) from error
-    if stage is GLOBAL and session.config.seeks_suspects:  # its scores need the groups
-        suspects.search(session, _first_model(session), made.model)
-    (private.score if is_private else scoring.score)(session, stage, made)
+
+
+def _score(session: Session, stage: Stage, made: Made) -> None:
+    (private.score if session.config.privacy.is_private else scoring.score)(session, stage, made)
     if not stage.is_baseline:
         session.made[stage.name] = made
 

@@ -1,5 +1,6 @@
 """A client, and the data and models that it keeps in memory between messages."""
 
+import copy
 import hashlib
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import safetensors.torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ from fl_debias.base.devices import pick_device
 from fl_debias.base.storage import Json, file_name, write_tensors
 from fl_debias.base.tensors import Tensors
 from fl_debias.config.model import Config
-from fl_debias.data.dataset import ClientData, Schema, Shard
+from fl_debias.data.dataset import Array, ClientData, Schema, Shard
 from fl_debias.data.inputs.resident import resident, resident_bytes
 from fl_debias.models.build import build_model
 from fl_debias.models.saved import SavedModel
@@ -61,6 +63,8 @@ class Run:
 class Client:
     fewest = FEWEST  # clients in a secure sum that it joins
     is_real = False  # then what it promises must outlast a crash of its machine
+    _whole: "Client | None" = None
+    _part: "Client | None" = None
 
     def __init__(self, run: Run, name: str, shard: Shard) -> None:
         self.run, self.config, self.name, self.shard = run, run.config, name, shard
@@ -92,6 +96,24 @@ class Client:
         return self._features[digest]
 
     @property
+    def whole(self) -> "Client":
+        """With all its rows. What is stored for each row is computed on this one."""
+        return self._whole or self
+
+    def among_whole(self, split: str) -> Array:
+        """The places of its rows among those of `whole`, in "train", "validation" or "test"."""
+        return np.isin(getattr(self.whole.shard, split), getattr(self.shard, split)).nonzero()[0]
+
+    def with_only(self, shard: Shard) -> "Client":
+        """For a secure sum from which it withholds rows."""
+        part, splits = self._part, ("train", "validation", "test")
+        if not part or not all(np.array_equal(vars(part.shard)[s], vars(shard)[s]) for s in splits):
+            self._part = part = copy.copy(self)
+            vars(part).pop("data", None)
+            part.shard, part._features, part._whole, part._part = shard, {}, self, None
+        return part
+
+    @property
     def identity(self) -> Identity | None:
         """Simulated clients have nobody to prove themselves to."""
         return None
@@ -109,7 +131,8 @@ class Client:
 
     def keep(self, stage: str, shared: SavedModel, own: Tensors, result: Json) -> None:
         """Store this client's own part of a finished stage."""
-        write_tensors(self.folder / "personal" / f"{stage}.safetensors", own, may_wait=True)
+        path = self.folder / "personal" / f"{stage}.safetensors"
+        write_tensors(path, own, {"decision": result.get("decision", {})}, may_wait=True)
 
     def use_by_default(self, stage: str) -> None:
         """A simulated client's models are opened through the server's folder, which knows."""

@@ -18,10 +18,11 @@ SMALLEST_BATCH = 16
 
 
 def keep_stand_in(client: Client, biases: Tensors, values: int) -> GroupSums:
-    """Use these, for "train" and "validation", in place of bias labels."""
+    """Use these, for "train" and "validation", in place of bias labels: of `client.whole`."""
     storage.write_tensors(client.folder / _STAND_IN, biases)
     shape = client.run.schema.group_shape[0], values
-    return GroupSums(count_groups(client.data.train.codes, biases["train"], shape))
+    own = biases["train"][client.among_whole("train")]
+    return GroupSums(count_groups(client.data.train.codes, own, shape))
 
 
 class Groups:
@@ -46,7 +47,8 @@ class Groups:
         elif client.config.infers_bias:
             if not (path := client.folder / _STAND_IN).exists():
                 raise RunError("it missed the inferring of bias labels.")
-            self.data = self.data.with_biases(**storage.read_tensors(path)[0])
+            kept = storage.read_tensors(path)[0].items()
+            self.data = self.data.with_biases(**{s: b[client.among_whole(s)] for s, b in kept})
 
     @property
     def share_of_weight(self) -> float:

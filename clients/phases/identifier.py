@@ -18,7 +18,7 @@ def train(client: Client, request: TrainIdentifier) -> ModelSums:
 
 
 def infer_bias(client: Client, request: InferBias) -> GroupSums:
-    identifier, data = client.run.skeleton.eval(), client.data
+    identifier, data = client.run.skeleton.eval(), client.whole.data
     identifier.load_state_dict(request.model)
     inferred = {
         "train": predicted_biases(identifier, data.train),

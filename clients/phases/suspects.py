@@ -77,7 +77,8 @@ def examine(client: Client, request: Examine) -> Evidence:
 
 
 def take_as_bias(client: Client, request: TakeAsBias) -> GroupSums:
-    values, cut = _attributes(client, request)[request.attribute][:, None], len(client.data.train)
+    values = _attributes(client.whole, request)[request.attribute][:, None]
+    cut = len(client.whole.shard.train)
     biases = {"train": values[:cut].clone(), "validation": values[cut:].clone()}
     return keep_stand_in(client, biases, request.values(client.run.schema))
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from fl_debias.algorithms.head import RIDGES, USUAL_RIDGE, Fit, with_head
-from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors, snapshot
 from fl_debias.debiasing.stages import Stage
 from fl_debias.folders.checkpoints import Checkpoint, Checkpoints
@@ -14,7 +13,6 @@ from fl_debias.protocol.head import LENGTH_BINS, InputLengths, InputMoments, Try
 from strategies.session import Made, Session
 
 EXCHANGES = 24
-_FEWEST_EXCHANGES = 5  # after so many, a fit that loses a client ends where it is
 _VALIDATION = "validation"  # in a checkpoint: the best heads' loss on those rows
 
 
@@ -72,18 +70,11 @@ def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: 
     ridges = RIDGES if has_validation else torch.tensor([USUAL_RIDGE], dtype=torch.float64)
 
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
+        request = TryHeads(start.plan, model, now.state["trial"], balances, session.counts)
+        sums, heard = federation.total(request, clients, what)
+        if heard != now.notes.get("clients"):  # with other clients it is another loss
+            now.state = {"trial": request.heads}
         fit = Fit(now.state, ridges)
-        request = TryHeads(start.plan, model, fit.trial, balances, session.counts)
-        # The same clients throughout. Near the end the gradients add up to almost nothing, so a
-        # sum that lacked one client would be that client's own.
-        asked, quorum = now.notes.get("clients", clients), 1 if now.notes else None
-        try:
-            sums, heard = federation.total(request, asked, what, quorum)
-        except RunError:
-            if now.round <= _FEWEST_EXCHANGES or session.config.quorum == 1:
-                raise
-            now.notes["is_last"] = True
-            return {}
         is_better, losses = fit.advance(sums.train, sums.weight), sums.validation["loss"]
         now.state[_VALIDATION] = losses.where(is_better, now.state.get(_VALIDATION, losses))
         now.notes |= {"clients": heard, "is_last": fit.is_settled}

@@ -9,6 +9,7 @@ from fl_debias.base import seeds
 from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
 from fl_debias.debiasing.stages import Stage
 from fl_debias.folders.checkpoints import Checkpoint
+from fl_debias.models.units import to_standard_units
 from fl_debias.protocol.training import ClientUpdate, Train, WarmUp
 from fl_debias.scores.counts import accuracy, group_accuracies
 from strategies.plugins import ServerPlugins
@@ -71,7 +72,8 @@ def train(session: Session, stage: Stage, start: Made) -> Made:
 
 
 def take_as_it_is(session: Session, stage: Stage, start: Made) -> Made:
-    """With rounds=0."""
+    """With rounds=0. A user's model answers in the user's unit."""
+    to_standard_units(start.model, session.federation.schema.task)
     return start
 
 
