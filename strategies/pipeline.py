@@ -16,6 +16,7 @@ from fl_debias.report.summary import record_last_round, write_summary
 from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
 from strategies.phases import (
+    features,
     finetune,
     head,
     identifier,
@@ -49,6 +50,7 @@ def run_experiment(
     torch.set_num_threads(config.threads)
     folder.set_status("running")
     (private.meet if config.privacy.is_private else startup.meet)(session)
+    features.compute(session)
     (_evaluate if config.data.all_test else _make_every_stage)(session)
 
     from fl_debias.report.run import write_report  # matplotlib need not delay the first round

@@ -16,9 +16,9 @@ EXCHANGES = 24
 _VALIDATION = "validation"  # in a checkpoint: the best heads' loss on those rows
 
 
-def centred(session: Session, model: SplitModel) -> SplitModel:
+def centred(session: Session, model: SplitModel, name: str = "centre") -> SplitModel:
     """The linear `model`, with features whose mean is 0 and whose variance averages 1."""
-    checkpoints = Checkpoints(session.folder.checkpoints / "centre")
+    checkpoints = Checkpoints(session.folder.checkpoints / name)
     if (found := checkpoints.latest()) is None:
         measure = _through_noise if session.config.privacy.is_private else _exactly
         checkpoints.save(found := Checkpoint(1, measure(session, model.head.in_features)))

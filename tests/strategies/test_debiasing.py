@@ -1,6 +1,7 @@
 """Federated BISE against central BISE on the same rows, and what central BISE needs."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -79,14 +80,14 @@ def test_the_federated_mask_gradient_is_the_central_one(same_rows, monkeypatch, 
     torch.testing.assert_close(federated, central, rtol=1e-4, atol=1e-7)
 
 
-def test_a_federated_epoch_of_one_batch_weighs_the_groups_once(monkeypatch):
-    found, chosen = [], Masks.chosen.fget
-    monkeypatch.setattr(Masks, "chosen", property(lambda m: found.append(chosen(m)) or chosen(m)))
+def test_a_federated_epoch_of_one_batch_weighs_the_groups_once():
     epoch = "bise.schedule=epochs", "bise.epochs=1", "bise.gamma=0", "bise.optimizer=sgd"
-    federated, _ = both(*epoch, "bise.initial_logit=0", "bise.lr=1")
-    logits = Checkpoints(federated.checkpoints / "search").latest().state["logits"]
-    assert logits.abs().max() > 1e-4
-    torch.testing.assert_close(logits, found[-1], rtol=1e-4, atol=1e-7)
+    federated, central = (
+        Checkpoints(folder.checkpoints / "search").latest().state["logits"]
+        for folder in both(*epoch, "bise.initial_logit=0", "bise.lr=1")
+    )
+    assert central.abs().max() > 1e-4
+    torch.testing.assert_close(federated, central, rtol=1e-4, atol=1e-7)
 
 
 def fine_tuning_changes(*settings):
@@ -104,17 +105,19 @@ def test_a_federated_fine_tuning_step_is_the_central_one(same_rows):
 @pytest.fixture
 def expected_batch(monkeypatch):
     """In place of a random batch: the loss that it has on average, whatever the weights."""
-    chances, cross_entropy = [], finetune.functional.cross_entropy
+    chances = []
 
     def draw(weights, count):
-        chances.append(weights / weights.sum())
+        chances.append(weights / weights.mean())
         return torch.arange(len(weights))
 
-    def expected(logits, labels, **options):
-        return cross_entropy(logits, labels, reduction="none", **options) @ chances.pop()
-
     monkeypatch.setattr(finetune, "draw", draw)
-    monkeypatch.setattr(finetune, "functional", SimpleNamespace(cross_entropy=expected))
+    monkeypatch.setattr(finetune, "_loss", partial(loss_with, chances, finetune._loss))
+
+
+def loss_with(chances, loss, model, head, batch, weights, *rest):
+    drawn = SimpleNamespace(shares=lambda *_: chances.pop()[:, None])
+    return loss(model, head, batch, drawn, *rest)
 
 
 TEMPERED = "bise.finetune.sampling_power=0.4", "bise.finetune.logit_adjustment=1"
