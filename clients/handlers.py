@@ -13,6 +13,8 @@ from clients.node.memory import advice, is_out_of_memory
 from clients.node.site import SiteNode
 from clients.node.store import saving_together
 from clients.phases import (
+    crowds,
+    features,
     finetune,
     head,
     identifier,
@@ -32,6 +34,7 @@ from fl_debias.base.tensors import prefixed
 from fl_debias.data.inputs.images import UnreadableImage
 from fl_debias.debiasing.stages import STAGES
 from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
+from fl_debias.protocol.features import ComputeFeatures
 from fl_debias.protocol.finetune import CountHits, Finetune
 from fl_debias.protocol.head import InputLengths, InputMoments, TryHeads
 from fl_debias.protocol.identifier import InferBias, TrainIdentifier
@@ -90,6 +93,7 @@ adds(CountHits, finetune.hits)
 adds(CountTrainingScores, thresholds.count)
 adds(Score, scoring.score)
 adds(CountTestScores, scoring.count_scores)
+discloses(ComputeFeatures, features.compute)
 discloses(Choose, scoring.choose)
 discloses(Describe, startup.describe)
 discloses(OwnUpdate, training.own_update)
@@ -143,6 +147,7 @@ class _Answers:
         gate.admit(client, asked)
         if client.config.privacy.secure:
             secure.admit(client, order, asked)
+            client = crowds.as_summed(client, order.masking)
         if not isinstance(asked, Release):
             own: Any = self.handler(client, asked)
         elif asked.noise:
