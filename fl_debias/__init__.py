@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fl_debias.algorithms.base import Algorithm, Phase, Plugin, ServerPlugin, Step, Update
     from fl_debias.base.errors import RunError, UserError
     from fl_debias.base.settings import Settings
-    from fl_debias.commands.api import Run, run
+    from fl_debias.commands.api import Run, evaluate, run
     from fl_debias.inference.predictor import Predictor
     from fl_debias.inference.trained import load_model, personalize
 
@@ -24,6 +24,7 @@ __all__ = [
     "Step",
     "Update",
     "UserError",
+    "evaluate",
     "load_model",
     "personalize",
     "run",
@@ -32,6 +33,7 @@ __all__ = [
 _HOMES = dict.fromkeys(__all__, "algorithms.base") | {
     "Predictor": "inference.predictor",
     "Run": "commands.api",
+    "evaluate": "commands.api",
     "run": "commands.api",
     "RunError": "base.errors",
     "UserError": "base.errors",

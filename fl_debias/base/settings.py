@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator
 
 from bise_pruning.settings import Settings
-from fl_debias.base.supplied import supplied
+from fl_debias.base.errors import UserError
 
 __all__ = ["AbsolutePath", "Flat", "Holder", "Listed", "Settings", "did_you_mean", "one_of"]
 
@@ -39,7 +39,12 @@ class Holder(Settings):
 
     def held(self, argument: str) -> Any:
         """`argument` is the name under which Python's callers pass it."""
-        return supplied(argument) if self._held is None else self._held.thing
+        if self._held is None:
+            raise UserError(
+                f"This run was made from an object in memory, its {argument}, which is not stored "
+                f"with it. In Python, pass that object again as {argument}=."
+            )
+        return self._held.thing
 
 
 def _as_list(value: Any) -> Any:
@@ -86,6 +91,3 @@ def nest(flat: Flat) -> dict[str, Any]:
             place = place.setdefault(name, {})
         place[leaf] = value
     return nested
-
-
-Settings = Holder  # type: ignore[misc]

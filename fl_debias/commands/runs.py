@@ -16,6 +16,7 @@ from fl_debias.config.resolve import combine, require_settings, to_flat
 from fl_debias.data.dataset import Schema
 from fl_debias.debiasing.stages import GLOBAL
 from fl_debias.folders.run import RunFolder
+from fl_debias.inference.trained import encoding_run
 from fl_debias.launch.simulation import simulate
 from fl_debias.launch.sites import run_on_sites, serving_coordinator
 from fl_debias.preflight import (
@@ -29,19 +30,27 @@ from fl_debias.preflight import (
 
 
 def start(config: Config, out: Path, console: Console) -> RunFolder:
-    RunFolder.require_vacant(out)
     if config.data.all_test:
         raise UserError("These settings are an evaluation's. Use `fl-debias evaluate`.")
+    return launch(create(config, out, console), console)
+
+
+def create(config: Config, out: Path, console: Console) -> RunFolder:
+    RunFolder.require_vacant(out)
+    run = encoding_run(config.model.thing)
+    if run and not config.rounds and config.data.form != "datasets":
+        raise UserError(
+            f"This model takes its inputs as {run} encodes them, and not as your data holds "
+            "them. Pass that run to `evaluate`, or debias it with `prune`."
+        )
     if config.is_deployed:
+        require_reachable(config)
         serving_coordinator(config := with_sites(config))
-        folder = RunFolder.create(out, config)
-    else:
-        found = _survey(config)
-        for note in found.notes:
-            console.print(note)
-        folder = found.create_folder(out)
-        del found  # so that the launcher can let go of the data
-    return launch(folder, console)
+        return RunFolder.create(out, config)
+    found = _survey(config)
+    for note in found.notes:
+        console.print(note)
+    return found.create_folder(out)
 
 
 def launch(folder: RunFolder, console: Console) -> RunFolder:
@@ -149,6 +158,11 @@ def _survey(config: Config) -> Survey:
 
 
 def require_reachable(config: Config) -> None:
+    if config.is_deployed and config.model.name == "memory":
+        raise UserError(
+            "Real sites cannot reach a module in memory. Install a function that returns it, "
+            "there and here, and name that: model='module:function'."
+        )
     if config.engine == "flower" and (config.data.in_memory or config.model.name == "memory"):
         raise UserError("Flower's processes cannot reach objects in memory: use engine=inline.")
 
@@ -173,11 +187,15 @@ def _check_again(folder: RunFolder, config: Config) -> None:
 def _changed(stored: Flat, overrides: Flat, command: str, allowed: tuple[str, ...]) -> Config:
     require_settings(overrides)
     config = combine(stored, overrides)
+    require_among(overrides, command, allowed)
+    return config
+
+
+def require_among(overrides: Flat, command: str, allowed: tuple[str, ...]) -> None:
     for key in overrides:
         if not key.startswith((*allowed, *OPERATIONAL)):
             names = ", ".join(name + "*" * name.endswith(".") for name in (*allowed, *OPERATIONAL))
             raise UserError(f"`{command}` cannot change '{key}', only {names}.")
-    return config
 
 
 @contextmanager

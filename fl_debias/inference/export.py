@@ -1,108 +1,131 @@
 """Write a model as a torch.export program or as ONNX, and check what was written."""
 
-import logging
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bise_pruning.graph.calling import failure
 from bise_pruning.graph.surgery import TOLERANCE, difference
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
-from fl_debias.base.imports import import_extra
 from fl_debias.base.tensors import Tensors
-from fl_debias.data.dataset import Schema
 from fl_debias.folders.run import RunFolder
-from fl_debias.inference.trained import load_model, pick_stage
-from fl_debias.models.build import example_inputs
-from fl_debias.models.saved import SavedModel
-from fl_debias.models.split import SplitModel
+from fl_debias.inference import onnx_file
+from fl_debias.inference.exported import KEY, description
+from fl_debias.inference.fronts import PLAIN, front_of
+from fl_debias.inference.trained import Trained, pick_stage
 from fl_debias.models.thresholded import ThresholdedModel
 
 FORMATS = {"onnx": ".onnx", "torch": ".pt2"}
-Free = tuple[object, ...]  # for each argument, the axes that may have any size
+_BIASES = "biases"
+
+
+class Standalone(nn.Module):
+    """From named inputs to named outputs, of which the first is what `load_model`'s gives."""
+
+    def __init__(self, trained: Trained) -> None:
+        super().__init__()
+        self.front = front_of(trained.saved.schema.encoding, trained.data)
+        self.network, self.decision = trained.network, trained.decision
+        self.inputs, self.has_risks = self.front.inputs, bool(trained.classes)
+        if isinstance(self.network, ThresholdedModel):
+            how = "[rows, biases]: each value's place in its list"
+            self.inputs[_BIASES] = {"how": how, "values": trained.saved.schema.biases}
+
+    def example(self, rows: int) -> Tensors:
+        example = self.front.example(rows)
+        if isinstance(self.network, ThresholdedModel):
+            sizes = torch.tensor(self.network.offsets.shape)
+            example[_BIASES] = torch.arange(rows)[:, None] % sizes
+        return example
+
+    def free_axes(self) -> dict[str, dict[int, Any]]:
+        axes = {
+            name: (0,) if name == _BIASES else self.front.free_axes(name) for name in self.inputs
+        }
+        return {name: dict.fromkeys(own, torch.export.Dim.DYNAMIC) for name, own in axes.items()}
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        biases = [inputs[_BIASES]] if isinstance(self.network, ThresholdedModel) else []
+        logits = self.network(self.front(inputs), *biases)
+        values, answers = self.decision(logits, *biases)
+        if not self.has_risks:
+            return {"prediction": values}
+        return {"logits": logits, "probabilities": values, "prediction": answers}
+
+
+class _AsLoaded(Standalone):
+    """Where the caller prepares the inputs, a program is called as `load_model`'s module is."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
+        return _first(super().forward(dict(zip(self.inputs, inputs, strict=True))))
 
 
 def export(
     folder: RunFolder, out: Path | None, format_: str | None, stage: str | None, client: str | None
 ) -> tuple[Path, float]:
-    """The file written, and its largest logit error relative to the model."""
+    """The file written, and its largest error relative to the model."""
     by_suffix = {suffix: name for name, suffix in FORMATS.items()}
     format_ = format_ or (by_suffix.get(out.suffix.lower()) if out else "torch")
     if format_ not in FORMATS:
         raise UserError(
             "Pass --format onnx or --format torch, or an --out ending in .onnx or .pt2."
         )
-    stage = pick_stage(folder, stage)
-    model, schema = (
-        load_model(folder.path, stage, client),
-        SavedModel.read(folder.models / stage).schema,
-    )
+    trained = Trained.of(folder, stage, client)
     if out is None:
+        folder.require_writable()
         owner = "" if client is None else f"-client-{storage.file_name(client)}"
-        out = folder.path / "exports" / f"{stage}{owner}{FORMATS[format_]}"
+        out = folder.path / "exports" / f"{pick_stage(folder, stage)}{owner}{FORMATS[format_]}"
     elif out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
 
-    # Checked on another batch size than it was traced with.
-    example, probe = _arguments(model, schema, 4), _arguments(model, schema, 7)
-    batch = {0: torch.export.Dim.DYNAMIC}
-    length = {1: torch.export.Dim.DYNAMIC} if "tokenizer" in schema.encoding else {}
-    free = (batch | length, batch)[: len(example)]
+    model = Standalone(trained).eval()
+    about = description(trained, model.inputs, model.example(2))
+    probe = model.example(7)  # of other sizes than it is traced with
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         draft = Path(scratch, f"model{FORMATS[format_]}")
-        write = _write_onnx if format_ == "onnx" else _write_program
         with torch.no_grad():
-            expected = model(*probe.values())
+            expected = model(probe)
         try:
-            actual = write(model, example, free, draft, probe).detach()
+            if format_ == "onnx":
+                traced = _traced(model, (model.example(4),), (model.free_axes(),))
+                onnx_file.write(traced, list(expected), trained, model.inputs, about, draft)
+                actual = onnx_file.run(draft, model.inputs, probe)
+            else:
+                actual = _write_program(trained, model, about, draft, probe)
         except UserError:
             raise
         except Exception as cause:
             why = failure(cause).partition("\n")[0]
             raise UserError(f"PyTorch cannot export this model: {why}") from cause
-        error = difference(actual, expected)
-        if not error <= TOLERANCE:
+        pairs = list(zip(actual, expected.values(), strict=False))[:2]
+        if not (error := max(difference(*pair) for pair in pairs)) <= TOLERANCE:
             raise RunError(f"The exported model differs from the original by {error:.1e}.")
         storage.write_bytes(out, draft.read_bytes())
     return out, error
 
 
-def _arguments(model: SplitModel, schema: Schema, rows: int) -> Tensors:
-    arguments = {"inputs": example_inputs(schema, rows)}
-    if isinstance(model, ThresholdedModel):
-        arguments["biases"] = torch.arange(rows)[:, None] % torch.tensor(model.offsets.shape)
-    return arguments
-
-
+@torch.no_grad()
 def _write_program(
-    model: SplitModel, example: Tensors, free: Free, path: Path, probe: Tensors
-) -> Tensor:
-    program = torch.export.export(model, (*example.values(),), dynamic_shapes=free)
-    torch.export.save(program, path)
-    return program.module()(*probe.values())
+    trained: Trained, model: Standalone, about: str, path: Path, probe: Tensors
+) -> list[Tensor]:
+    example, free = model.example(4), model.free_axes()
+    if is_plain := model.inputs.keys() <= {PLAIN, _BIASES}:
+        program = _traced(_AsLoaded(trained).eval(), (*example.values(),), ((*free.values(),),))
+    else:
+        program = _traced(model, (example,), (free,))
+    torch.export.save(program, path, extra_files={KEY: about})
+    written = program.module()
+    return [written(*probe.values())] if is_plain else list(written(probe).values())
 
 
-def _write_onnx(
-    model: SplitModel, example: Tensors, free: Free, path: Path, probe: Tensors
-) -> Tensor:
-    import_extra("onnxscript", "onnx")
-    runtime = import_extra("onnxruntime", "onnx")
-    runtime.disable_telemetry_events()
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    torch.onnx.export(
-        model,
-        (*example.values(),),
-        path,
-        input_names=list(example),
-        output_names=["logits"],
-        dynamic_shapes=free,
-        dynamo=True,
-        external_data=False,
-        verbose=False,
-    )
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(session.run(None, {k: v.numpy() for k, v in probe.items()})[0])
+def _traced(model: nn.Module, example: tuple[Any, ...], free: Any) -> torch.export.ExportedProgram:
+    return torch.export.export(model, example, dynamic_shapes=free, strict=False)
+
+
+def _first(outputs: Tensors) -> Tensor:
+    return next(iter(outputs.values()))

@@ -3,7 +3,7 @@
 import csv
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -14,36 +14,36 @@ from torch import nn
 
 from bise_pruning.samples.indexed import Samples
 from fl_debias.base.console import spreadsheet_text
-from fl_debias.base.supplied import supplying
 from fl_debias.data.dataset import Array
-from fl_debias.folders.run import RunFolder
+from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.inference.biases import bias_codes
 from fl_debias.inference.sources import Reader
-from fl_debias.inference.trained import load_model, pick_stage
-from fl_debias.models.saved import SavedModel
+from fl_debias.inference.trained import Trained
 from fl_debias.models.thresholded import ThresholdedModel, logits_from
 
 
 @dataclass(frozen=True)
 class Predictions:
     rows: Sequence[str]  # row numbers from 1, or image files
-    classes: list[str]
-    probabilities: Array  # [rows, classes]
+    classes: list[Any]  # or the names of several labels; none for a number
+    probabilities: Array  # [rows, classes], calibrated
+    # For each row the decision rule's answer: a class, a list with one for each label, or a number.
+    labels: list[Any]
     notes: Sequence[str] = ()  # on what looked wrong in the rows
 
-    @property
-    def labels(self) -> list[str]:
-        return [self.classes[code] for code in self.probabilities.argmax(axis=1)]
-
     def to_csv(self) -> str:
-        text = io.StringIO()
+        text, has_several = io.StringIO(), isinstance(self.labels[0], list)
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["row", "prediction", *(f"p_{name}" for name in self.classes)])
+        answers = map(spreadsheet_text, self.classes) if has_several else ["prediction"]
+        writer.writerow(["row", *answers, *(f"p_{name}" for name in self.classes)])
         for row, label, chances in zip(self.rows, self.labels, self.probabilities, strict=True):
-            writer.writerow(
-                [spreadsheet_text(row), spreadsheet_text(label), *(f"{p:.6f}" for p in chances)]
-            )
+            cells = map(_cell, [row, *(label if has_several else [label])])
+            writer.writerow([*cells, *(f"{p:.6f}" for p in chances)])
         return text.getvalue()
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else spreadsheet_text(str(value))
 
 
 class InputWarning(UserWarning):
@@ -57,14 +57,13 @@ class Predictor:
         stage: str | None = None,
         client: str | None = None,
         *,
-        model: nn.Module | None = None,
+        model: nn.Module | str | None = None,
+        trust: Collection[str] = (),
     ) -> None:
-        """By default the chosen stage's shared model. A run made from a module needs it again."""
-        folder = RunFolder.open(Path(run))
-        with supplying(model=model):
-            self.model = load_model(run, stage, client)
-            self._schema = SavedModel.read(folder.models / pick_stage(folder, stage)).schema
-            self._data = folder.config().data
+        """By default the chosen stage's shared model. The keywords are those of `load_model`."""
+        folder = RunFolder.open(Path(run), Lent.of(None, model, trust))
+        self._trained = Trained.of(folder, stage, client)
+        self.model, self.rule = self._trained.network, self._trained.decision.describe()
 
     def predict(self, source: Any, biases: Any = None) -> Predictions:
         """`source` is a file in the training data's form, images, a DataFrame, an array, a tensor,
@@ -73,16 +72,25 @@ class Predictor:
         A thresholded model reads each row's bias value from its column, or from `biases`: a value
         for each row, or a dict of those by bias. Other stages take no notice of it.
         """
-        reader = Reader(self._schema.encoding, self._data)
+        trained, schema = self._trained, self._trained.saved.schema
+        reader = Reader(schema.encoding, trained.data)
         inputs, rows = reader.read(source)
         names = [str(row + 1) for row in range(rows)] if isinstance(rows, int) else rows
         unlabelled = torch.zeros(len(names), dtype=torch.long)
         codes = unlabelled[:, None]
         if isinstance(self.model, ThresholdedModel):
-            codes = bias_codes(reader.table, biases, len(names), self._schema, self._data)
-        samples = Samples(inputs.encoder(self._schema.encoding), unlabelled, codes)
+            codes = bias_codes(reader.table, biases, len(names), schema, trained.data)
+        samples = Samples(inputs.encoder(schema.encoding), unlabelled, codes)
         with torch.no_grad():
             logits = logits_from(self.model, self.model.features(samples), codes)
+            values, answers = trained.decision(logits, codes)
         for note in reader.notes:
             warnings.warn(note.removeprefix("Warning: "), InputWarning, stacklevel=2)
-        return Predictions(names, self._schema.labels, logits.softmax(1).numpy(), reader.notes)
+        classes = trained.classes
+        if schema.task.reads == "names":
+            labels = [classes[code] for code in answers.tolist()]
+        elif answers.dtype == torch.bool and schema.target.get("type") != "bool":
+            labels = answers.long().tolist()
+        else:
+            labels = answers.tolist()
+        return Predictions(names, classes, values[:, : len(classes)].numpy(), labels, reader.notes)

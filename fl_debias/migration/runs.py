@@ -67,7 +67,7 @@ def _new_files(run: OldRun) -> dict[str, bytes]:
         run.settings, run.state = settings.upgraded(run.settings)
         _unwrap_compiled(run)
         _mark_shared(run)
-        for name in ("schema", "results", "sites"):
+        for name in ("results", "sites"):
             if importlib.util.find_spec(module := f"fl_debias.migration.{name}"):
                 importlib.import_module(module).upgrade(run)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

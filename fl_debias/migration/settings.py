@@ -43,6 +43,7 @@ ADDED: Flat = {
     "decision.sensitivity": None,
     "data.audit": [],
     **dict.fromkeys(("data.all_test", "data.as_held", "suspects"), False),
+    "privacy.calibrates": False,
     "data.backbone": None,
     **{
         f"data.{key}": []

@@ -65,9 +65,11 @@ class SavedModel:
         settings = own.model.holding(module)
         return cls(settings, own.agreed, weights, own.plan, own.decision, own.is_shared)
 
+    def skeleton(self) -> SplitModel:
+        return cut(build_model(self.settings, self.schema, 0, with_weights=False), self.plan)
+
     def build(self) -> SplitModel:
-        model = cut(build_model(self.settings, self.schema, 0, with_weights=False), self.plan)
-        return restored(model, self.weights)
+        return restored(self.skeleton(), self.weights)
 
 
 class _Recipe(BaseModel):
