@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import AbsolutePath, Holder, Listed, Settings, one_of
-from fl_debias.data.tables.rules import Rules, SiteMapping
+from fl_debias.data.tables.rules import Rules, SiteMapping, read_recode
 
 BENCHMARKS = (
     *("digits", "mnist", "fashion-mnist", "biased-mnist", "multicolor-mnist", "cifar10"),
@@ -26,6 +26,7 @@ _BIASED = (
 )
 # From Python these may come as numbers: [40, 60], or -9 alone.
 _AS_TEXT = BeforeValidator(lambda v: list(map(str, v if isinstance(v, list | tuple) else [v])))
+_JOINED = BeforeValidator(lambda v: ",".join(map(str, v)) if isinstance(v, list | tuple) else v)
 
 
 class DataSettings(Holder):
@@ -54,7 +55,7 @@ class DataSettings(Holder):
     """A folder of frost photographs for that; without it, a texture is drawn."""
     balanced_splits: bool = False
     """For CelebA: validate and test on equally large groups, as the BISE paper does."""
-    label: str | None = None
+    label: Annotated[str | None, _JOINED] = None
     """The column to predict, or several yes-or-no columns: `a,b,c`."""
     task: str | None = None
     """The kind of target: `classes`, `labels` or `number`. By default it follows from the data."""
@@ -78,8 +79,8 @@ class DataSettings(Holder):
     """The column that says train, validation or test (or 0, 1, 2)."""
     image: str | None = None
     """The column of image files."""
-    text: str | None = None
-    """The column of texts."""
+    text: Annotated[str | None, _JOINED] = None
+    """The column of texts, or several: `title,body`."""
     features: Annotated[list[str], Listed] = []
     """The only columns that the model reads, beside any text or image. By default all of a table's
     and none of an image list's."""
@@ -95,13 +96,15 @@ class DataSettings(Holder):
     """Set for you: the order of a table's columns, which an array given to `predict` follows."""
     missing: Annotated[list[str], _AS_TEXT, Listed] = []
     """Further values that mean missing: `-9` in every column, or `chol:0` in one."""
-    not_missing: Annotated[list[str], Listed] = []
+    not_missing: Annotated[list[str], _AS_TEXT, Listed] = []
     """Values that only look missing: `NA` in every column, or `region:NA` in one."""
     units: Annotated[list[str], Listed] = []
     """How columns are written, where that is open: `weight:kg`, or `seen:day-first` for dates."""
     recode: Annotated[list[str], Listed] = []
     """In simulation, what a site's mapping does: `sex:M=male` for all rows, or `north@sex:1=male`
     and `north@chol*38.67` for one client's."""
+    may_differ: Annotated[list[str], Listed] = []
+    """Columns whose codes or sizes truly differ between sites, and are not compared."""
     sheet: str | None = None
     """The sheet of a spreadsheet. By default the one that has the label and bias columns."""
     encoding: str | None = None
@@ -113,8 +116,11 @@ class DataSettings(Holder):
     skip_unreadable: bool = False
     """Leave out images that are missing or corrupt, and count them in the report."""
     pixel_range: Annotated[list[float], Listed] = []
-    """The values of black and white in images that are not 8-bit, such as `0,4095`. In
+    """The least and greatest value of deep images whose tags do not say, such as `0,4095`. In
     simulation they are found from the files."""
+    window: Annotated[list[str], _AS_TEXT, Listed] = []
+    """What to show of deep images, whatever their tags say: the values from `-160,240`, or `each`
+    for each image's own darkest to brightest, as suits MRI."""
     pixels: Literal["symmetric", "unit", "faint", "imagenet", "cifar"] = "symmetric"
     """Scale pixels to [-1, 1], [0, 1] or [0, 1/255], or standardise them as for ImageNet or
     CIFAR."""
@@ -164,6 +170,19 @@ class DataSettings(Holder):
         if ends and not (len(ends) == 2 and ends[0] < ends[1]):
             raise ValueError("it should be two numbers, the lower first")
         return ends
+
+    @field_validator("window")
+    @classmethod
+    def _window(cls, ends: list[str]) -> list[str]:
+        if ends != ["each"]:
+            cls._rising(list(map(float, ends)))
+        return ends
+
+    @field_validator("recode")
+    @classmethod
+    def _readable(cls, entries: list[str]) -> list[str]:
+        read_recode(entries)
+        return entries
 
     @property
     def form(self) -> str:

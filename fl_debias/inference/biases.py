@@ -48,7 +48,11 @@ def bias_codes(
 
 
 def _as_table(given: Any, rows: int, names: list[str]) -> Table:
-    if not (isinstance(given, Mapping) or typed.is_frame(given)):
+    if typed.is_frame(given):
+        if len(table := typed.from_frame(given)) != rows:
+            raise UserError(f"biases= needs one row for each of the {rows:,} rows.")
+        return table
+    if not isinstance(given, Mapping):
         if len(names) > 1:
             raise UserError(f"Give biases= as a dict with the keys {', '.join(names)}.")
         given = {names[0]: given}

@@ -1,5 +1,6 @@
 """Read a CSV file as people really save it."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -32,33 +33,56 @@ csv.field_size_limit(_MAX_ROW_BYTES)
 
 def read_csv(path: Path, expected: Sequence[str], data: DataSettings) -> Table:
     """`expected` column names help to find the delimiter and the header."""
-    guesses = [*WESTERN, "cp1251", "cp932"] if data.rules > 1 else WESTERN
+    guesses = [*WESTERN, "cp1251", "cp932"] if data.parsing.eastern_encodings else WESTERN
+    if (rows := _count_rows(path)) > tables.MAX_ROWS + tables.SAMPLE:
+        tables.require_size(path, rows, 0)
     text, used = decode(path, MAX_BYTES, data.encoding.split(",") if data.encoding else guesses)
     text, note = unicodedata.normalize("NFC", text), f"{path.name} is read as {used}"
     if not text.isascii() and (word := re.search(r"\w{0,20}[^\x00-\x7f][\w ]{0,20}", text)):
         note += f", with words such as {word[0]!r}. If they look wrong, set data.encoding"
     notes = [f"{note}."]
 
-    start = text[: 1 << 20]
+    start = _start(text)
     try:
         delimiter = max(_DELIMITERS, key=lambda option: _regularity(start, option, expected))
         text, strays = _mend_quotes(text, delimiter, data)
-        sample = _sample(text[: 1 << 20], delimiter)
+        sample = _sample(_start(text), delimiter)
         tables.require_size(path, max(0, len(sample) - 1), 0)
         line, header = sample[tables.header_position([cells for _, cells in sample], expected)]
-        tables.require_size(path, 1, len(header))
+        tables.require_size(path, max(1, min(rows, tables.MAX_ROWS)), len(header))
         body, text = "".join(text.split("\n", line)[line:]).encode(), ""
         table = _rows(path, body or b"\n", delimiter, header, line + 1)
     except (csv.Error, pa.ArrowException) as error:
         raise UserError(f"{path} is not a valid CSV file: {error}.") from error
-    if data.rules > 1 and body.count(b"\n", 0, -1) >= len(table):
-        notes += _swallowed_rows(table, delimiter, len(header))
+    if data.parsing.stray_quotes and body.count(b"\n", 0, -1) >= len(table):
+        _require_no_swallowed_rows(table, delimiter)
     if strays:
         notes.append(
             f"{len(strays):,} cells begin with a quote that does not enclose them, such as "
             f"{strays[0][:40]!r}. The quote is kept as text."
         )
     return replace(table, delimiter=delimiter, notes=notes + table.notes)
+
+
+def _count_rows(path: Path) -> int:
+    """Roughly, and in little memory, so that a huge file is refused before it is read."""
+    ends, is_quoted = np.zeros(2, np.int64), 0
+    with contextlib.suppress(OSError), path.open("rb") as file:  # decoding reports it
+        while ends.max() <= 2 * tables.MAX_ROWS and file.tell() <= MAX_BYTES:
+            if not len(chunk := np.frombuffer(file.read(1 << 23), np.uint8)):
+                break
+            quotes = np.flatnonzero(chunk == ord('"'))
+            for at, end in enumerate(b"\n\r"):
+                before = is_quoted + np.searchsorted(quotes, np.flatnonzero(chunk == end))
+                ends[at] += (before % 2 == 0).sum()
+            is_quoted += len(quotes)
+    return int(ends[0] or ends[1])
+
+
+def _start(text: str) -> str:
+    """Enough to find the header in, however long its line is."""
+    lines = re.match(r"(?:\n*[^\n]*){5}", text[: 4 * _MAX_ROW_BYTES])
+    return text[: max(1 << 20, lines.end() if lines else 0)]
 
 
 def _sample(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -81,7 +105,7 @@ def _mend_quotes(text: str, delimiter: str, data: DataSettings) -> tuple[str, li
     strays, inside = [], rf"[^{delimiter}\n]"
 
     def mend(cell: re.Match[str]) -> str:
-        if cell[1] or data.rules == 1:
+        if cell[1] or not data.parsing.stray_quotes:
             return cell[1] or cell[2]
         strays.append(cell[2])
         return '"' + cell[2].replace('"', '""') + '"'
@@ -143,15 +167,23 @@ def _rows(path: Path, body: bytes, delimiter: str, header: list[str], first: int
     )
 
 
-def _swallowed_rows(table: Table, delimiter: str, width: int) -> list[str]:
-    """Two stray quotes can pair up. The cell between them then has the delimiters of whole rows."""
-    notes = []
-    for header, column in table.columns.items():
+def _require_no_swallowed_rows(table: Table, delimiter: str) -> None:
+    """Two stray quotes can pair up. The cell between them then holds the other columns' cells."""
+
+    def shape(text: str) -> str:
+        return re.sub(r"[-+\d.,]*\d", "0", text.strip())
+
+    shapes = [set(map(shape, table.sample(header))) for header in table.columns]
+    for at, (header, column) in enumerate(table.columns.items()):
         for row in np.flatnonzero(to_numpy(compute.match_substring(column, "\n"))).tolist():
-            marks = [line.count(delimiter) for line in column[row].as_py().split("\n") if line]
-            if marks[0] + marks[-1] == width - 1 > 0 and set(marks[1:-1]) <= {width - 1}:
-                cause = f"a quote in {header} takes in the next {len(marks) - 1:,} lines"
-                if sum(marks) >= 10:
-                    raise table.error(row, f"{cause}, which look like rows. Remove the quote.")
-                notes.append(f"Warning: on {table.place(row)}, {cause}, which may be rows.")
-    return notes[:1]
+            first, *more, last = (line.split(delimiter) for line in column[row].as_py().split("\n"))
+            rows = [cells for cells in ([*last[:-1], "", *first[1:]], *more) if cells != [""]]
+            if not rows or len(last) != at + 1 or {len(c) for c in rows} != {len(shapes)}:
+                continue
+            fits = [shape(c[n]) in own for c in rows for n, own in enumerate(shapes) if n != at]
+            if fits and np.mean(fits) > 0.5:
+                raise table.error(
+                    row,
+                    f"a quote in {header} takes in the next {len(more) + 1:,} lines, which look "
+                    "like rows. Remove the quote.",
+                )

@@ -1,5 +1,7 @@
 """How inputs are parsed: the rules that a run keeps, and the mapping that a site keeps."""
 
+import re
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import Field
@@ -64,6 +66,10 @@ class Rules(Settings):
     """Each image keeps its depth, and is scaled by its own tags and bits."""
     groups_repeats: bool = True
     """Rows that hold the same image or input stay in one split."""
+    class_names: bool = True
+    """A Dataset that names its classes, as an ImageFolder does, has those names as labels."""
+    volumes: bool = True
+    """A folder of DICOM slices is one volume, unless training found only single images."""
 
 
 class SiteMapping(Settings):
@@ -75,3 +81,40 @@ class SiteMapping(Settings):
     """For a column, the site's values and what each becomes. An empty one is missing."""
     units: dict[str, float | Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
     """For a column, the factor to multiply it by, or a factor and what is then added."""
+    features: list[str] | None = None
+    """The only columns that may be features."""
+    audits: list[str] | None = None
+    """The only columns that may be examined unasked, as suspects."""
+
+    def as_recode(self) -> list[str]:
+        """For the site's own copy of a model, which must read new rows as it read the old."""
+        scales = {n: by if isinstance(by, list) else [by, 0] for n, by in self.units.items()}
+        return [
+            *(f"{own}={name}" for own, name in self.columns.items()),
+            *(f"{n}:{old}={new}" for n, codes in self.codes.items() for old, new in codes.items()),
+            *(f"{name}*{factor}{offset:+}" for name, (factor, offset) in scales.items()),
+        ]
+
+
+_NUMBER = r"\d*\.?\d+(?:e[-+]?\d+)?"
+_RECODE = re.compile(
+    r"(?:(?P<client>[^@:=*]+)@)?(?P<column>[^:=*]+)"
+    r"(?:=(?P<name>.+)|:(?P<old>.*?)(?<![<>])=(?P<new>.*)"
+    rf"|\*(?P<factor>-?{_NUMBER})(?P<offset>[-+]{_NUMBER})?)"
+)
+
+
+def read_recode(entries: Iterable[str]) -> dict[str, SiteMapping]:
+    """`data.recode` by client. The one without a name is for all rows, and comes first."""
+    mappings: dict[str, SiteMapping] = {}
+    for entry in entries:
+        if not (part := _RECODE.fullmatch(entry)) or (part["client"] and part["name"]):
+            raise ValueError(f"'{entry}' is not like sex:M=male, north@chol*38.67 or Alter=age")
+        own, column = mappings.setdefault(part["client"] or "", SiteMapping()), part["column"]
+        if part["name"]:
+            own.columns[column] = part["name"]
+        elif part["factor"]:
+            own.units[column] = [float(part["factor"]), float(part["offset"] or 0)]
+        else:
+            own.codes.setdefault(column, {})[part["old"]] = part["new"]
+    return dict(sorted(mappings.items()))

@@ -19,6 +19,7 @@ from fl_debias.base.settings import did_you_mean
 
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 5000
+MAX_CELLS = 200_000_000
 SAMPLE = 200  # rows that are looked at to find the header
 TEXT = pa.large_string()
 Mask = NDArray[np.bool_]
@@ -45,9 +46,18 @@ def tidied(texts: pa.Array) -> pa.Array:
     return compute.utf8_trim_whitespace(texts)
 
 
-class MissingColumn(UserError):
+class OpenQuestion(UserError):
+    """A setting would settle it. `public` quotes no cell, so a site may pass it on."""
+
+    def __init__(self, message: str, public: str) -> None:
+        super().__init__(message)
+        self.public = public
+
+
+class MissingColumn(OpenQuestion):
     def __init__(self, path: Path, column: str, hint: str) -> None:
-        super().__init__(f"{path} has no column '{column}'. {hint}")
+        lacks = f"has no column '{column}'."
+        super().__init__(f"{path} {lacks} {hint}", f"its data {lacks}")
         self.column = column
 
 
@@ -59,6 +69,8 @@ class Table:
     unit: str = "line"  # what `lines` counts
     delimiter: str = ","
     typed: frozenset[str] = frozenset()  # stored as numbers, so their decimal mark is a point
+    worded: frozenset[str] = frozenset()  # stored as text, whatever they spell
+    used: Mask | None = None  # the other rows have no say in what a column holds
     blank: Sequence[int] = ()  # the lines of empty rows between the others
     notes: list[str] = field(default_factory=list)  # on how the file was read
 
@@ -105,6 +117,10 @@ class Table:
     def error(self, row: int, cause: str) -> UserError:
         return UserError(f"{self.path}, {self.place(row)}: {cause}")
 
+    def question(self, row: int, text: str, open_point: str) -> OpenQuestion:
+        where = f"{self.path}, {self.place(row)}, '{text[:40]}'"
+        return OpenQuestion(f"{where}: {open_point}", open_point)
+
 
 def require_size(path: Path, rows: int, columns: int) -> None:
     if rows == 0:
@@ -113,6 +129,8 @@ def require_size(path: Path, rows: int, columns: int) -> None:
         raise UserError(f"{path} has more rows than the limit of {MAX_ROWS:,}.")
     if columns > MAX_COLUMNS:
         raise UserError(f"{path} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+    if rows * columns > MAX_CELLS:
+        raise UserError(f"{path} has more cells than the limit of {MAX_CELLS:,}.")
 
 
 def matches(cells: Sequence[str], expected: Sequence[str]) -> int:

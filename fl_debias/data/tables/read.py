@@ -1,0 +1,83 @@
+"""A table from any file or frame, in the federation's names, codes and units."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pyarrow import compute
+
+from fl_debias.base.errors import UserError
+from fl_debias.data.settings import DataSettings
+from fl_debias.data.tables import packages, sheets, typed
+from fl_debias.data.tables.delimited import read_csv
+from fl_debias.data.tables.mapping import mapped
+from fl_debias.data.tables.rules import Rules
+from fl_debias.data.tables.table import Table, header_key, matching
+
+__all__ = ["LABELS", "expected_columns", "mapped", "read_table"]
+
+LABELS = ("label", "labels", "y", "target", "class")
+_TOTAL = (
+    r"(?i)^(grand |overall )?(totals?|sum|summe|gesamt|totale|totaal|mean|average|итого|合計|合计)"
+    r"( ?\(.*\))?:?$"
+)
+
+
+def expected_columns(data: DataSettings) -> list[str]:
+    """They help to find the sheet and the header."""
+    label = data.label or LABELS[0]
+    is_usual = header_key(label) in LABELS  # asked alike before and once it is found
+    return [*(LABELS if is_usual else {label: 0, **dict.fromkeys(label.split(","))}), *data.bias]
+
+
+def read_table(source: Any, data: DataSettings, expected: Sequence[str]) -> Table:
+    """The last file is remembered, since its kind is found before it is used."""
+    if not isinstance(source, Path):
+        return mapped(typed.from_frame(source, data.parsing), data)
+    if not source.is_file():
+        raise UserError(f"There is no file {source}.")
+    names, state = (*expected, *data.own_mapping.columns), source.stat()
+    how = data.encoding, data.sheet, data.parsing
+    return mapped(_read_file(source, names, *how, (state.st_mtime_ns, state.st_size)), data)
+
+
+@lru_cache(maxsize=1)
+def _read_file(
+    path: Path,
+    expected: tuple[str, ...],
+    encoding: str | None,
+    sheet: str | None,
+    rules: Rules,
+    version: object,
+) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq", ".feather", ".arrow"):
+        return typed.read_columnar(path, rules)
+    if suffix in packages.READERS:
+        return packages.read_package(path, encoding)
+    if suffix in sheets.SUFFIXES:
+        table = sheets.read_sheet(path, expected, sheet)
+    else:
+        table = read_csv(path, expected, DataSettings(encoding=encoding, parsing=rules))
+    return _without_totals(table) if rules.skips_unlabelled else table
+
+
+def _without_totals(table: Table) -> Table:
+    """A last row whose first cell says Total or Mean, as no other cell above it does."""
+    while len(table) > 2:
+        column = next(cells for cells in table.columns.values() if cells[-1].as_py())
+        word = column[-1].as_py()
+        if not matching(column[-1:], _TOTAL)[0] or compute.index(column, word).as_py() < len(table) - 1:
+            break
+        table = replace(
+            table,
+            columns={header: cells[:-1] for header, cells in table.columns.items()},
+            lines=table.lines[:-1],
+            blank=[line for line in table.blank if line < table.lines[-2]],
+            notes=[*table.notes, f"The row '{word}', {table.place(-1)}, is left out."],
+        )
+    return table
