@@ -112,7 +112,8 @@ class DataSettings(Holder):
     decimal: Literal["point", "comma"] | None = None
     """`point` or `comma`, where a table's numbers leave it open."""
     image_size: int | None = Field(default=None, ge=8, le=1024)
-    """Side, in pixels, that image files are resized to. For your own: theirs, up to 64."""
+    """Side, in pixels, that image files are resized to. For your own: a pretrained model's size, or
+    else theirs, up to 64."""
     skip_unreadable: bool = False
     """Leave out images that are missing or corrupt, and count them in the report."""
     pixel_range: Annotated[list[float], Listed] = []
@@ -127,9 +128,9 @@ class DataSettings(Holder):
     tokenizer: str | None = None
     """A transformers tokenizer; by default the model's. Without one, texts are bags of words."""
     backbone: str | None = None
-    """The frozen model that turns images or texts into features. It follows `model.pretrained`."""
+    """Set for you: the frozen model that turns images or texts into features."""
     max_tokens: int = Field(default=128, ge=4, le=4096)
-    """Longer texts are cut, for transformers."""
+    """A frozen model reads a longer text in pieces of this length; `transformer` cuts it."""
     share: float = Field(default=1.0, gt=0, le=1)
     """Use this share of the rows, for a quick look."""
     validation: float = Field(default=0.1, ge=0, le=0.5)

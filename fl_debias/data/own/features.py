@@ -16,7 +16,9 @@ from fl_debias.data.tables.missing import FEW_CODES, MARKERS
 from fl_debias.data.tables.table import Table, header_key, matching
 
 _ROW_NAME = re.compile(r"(.*_)?(id|uuid|index|key|no|nr|number|row)|unnamed.*")
-_PERSON = r"patient|pat|subject|subj|participant|person|user|customer|member|student|speaker|mrn|pid"
+_PERSON = (
+    r"patient|pat|subject|subj|participant|person|user|customer|member|student|speaker|mrn|pid"
+)
 _NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key|name)"
 _PLAINLY_PERSON = re.compile(
     rf"(.*_)?({_PERSON}|pt|patienten|paciente|u?subj|nhs|medical_record)({_NUMBERED}|_?(#|no\.|uid))"
@@ -74,7 +76,7 @@ def categories_of(cells: Cells) -> Column:
 def holds_numbers(cells: Cells, notes: list[str]) -> bool:
     column, words, present = f"The column '{cells.header}'", cells.is_word, ~cells.missing
     if cells.is_yes_or_no and present.any():  # an F alone is no false
-        letters = {key for key in cells.keys() if len(key) == 1 and key.isalpha()}
+        letters = {key for key in set(cells.keys()) if len(key) == 1 and key.isalpha()}
         return letters <= {"y", "n"} or letters == {"t", "f"}
     is_mostly = cells.rows(words) < 0.2 * cells.rows(present)
     if cells.rules.words_among_numbers:

@@ -15,7 +15,7 @@ from fl_debias.data.tables import measures
 from fl_debias.data.tables.cells import MISSING, Cells, category_key, decimal_style
 from fl_debias.data.tables.missing import DOUBTFUL, FEW_CODES
 from fl_debias.data.tables.read import LABELS
-from fl_debias.data.tables.table import Mask, Table, header_key, matching
+from fl_debias.data.tables.table import Mask, Table, matching
 from fl_debias.tasks.table import TASKS
 
 STRATA = 5  # bands of a number, by which rows are dealt and split
@@ -76,7 +76,9 @@ def read_target(
         labels = _classes(columns[0], notes)
         return labels, None, _type_of(labels.names, columns[0])
     given = [name.strip() for name in (data.label or "").strip("[] ").split(",")]
-    names = given if data.label and len(given) == len(columns) else [data.label or columns[0].header]
+    names = (
+        given if data.label and len(given) == len(columns) else [data.label or columns[0].header]
+    )
     if TASKS[kind].reads == "numbers":
         values = _numbers(columns[0], notes)
         return _bands(values), Targets(kind, names, values[:, None]), "float"

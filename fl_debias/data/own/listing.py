@@ -35,7 +35,9 @@ def settle(table: Table, data: DataSettings) -> dict[str, Any]:
     rows = np.ones(len(table), bool)  # those that are not known to be for testing
     if split:
         cells = Cells(table, split, data)
-        rows &= np.array([parse_split(t) == Split.TRAIN for t in cells.keys()])[cells.codes]
+        rows &= np.array([parse_split(t) == Split.TRAIN for t in cells.values.to_pylist()])[
+            cells.codes
+        ]
     if data.holdout and data.client:
         clients = roles.read_clients(Cells(table, data.client, data), ~np.ones_like(rows), [])
         rows &= ~np.isin(clients.names, data.holdout)[clients.codes]
@@ -106,7 +108,7 @@ def read_rows(
         candidates=cache(partial(_candidates, table, data)),
     )
     if group := _group(table, data, notes):
-        groups, keys = roles.read_groups(Cells(table, group, data), notes)
+        groups, keys = roles.read_people(Cells(table, group, data), notes)
         if not data.group and dataset.splits is not None:  # the data's own split stands
             pairs = np.unique(groups * len(Split) + dataset.splits, return_inverse=True)[1]
             if len(np.unique(pairs[used])) > len(np.unique(groups[used])):

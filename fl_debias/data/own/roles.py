@@ -122,7 +122,7 @@ def read_clients(cells: Cells, used: Mask, notes: list[str]) -> Column:
     return column
 
 
-def read_groups(cells: Cells, notes: list[str]) -> tuple[Array, list[str]]:
+def read_people(cells: Cells, notes: list[str]) -> tuple[Array, list[str]]:
     """A number and a name for each row. One whose group is not known is a group of its own."""
     column = Column.of(cells.keys(), without=MISSING).taken(cells.codes)
     if alone := int((column.codes < 0).sum()):
@@ -184,3 +184,19 @@ def require_bands(data: DataSettings, is_deployed: bool) -> None:
             raise UserError(
                 f"Say which bias each edge is for, as in data.bands={biases[0]}:{edge}."
             )
+
+
+# Until own/forms.py and own/recognise.py are gone.
+def read_labels(table: Table, name: str, data: DataSettings, notes: list[str]) -> Column:
+    from fl_debias.data.own.labels import read_target
+
+    return read_target(table, data, notes)[0]
+
+
+def read_groups(cells: Cells, notes: list[str]) -> Array:
+    return read_people(cells, notes)[0]
+
+
+def even_bands(table: Table, data: DataSettings, rows: Mask) -> list[str]:
+    columns = (Cells(table, name, data) for name in data.bias)
+    return [f"{c.header}:{edge:.12g}" for c in columns for edge in even_edges(c, rows)]

@@ -198,7 +198,9 @@ class Cells:
     def _in_one_unit(self, values: Floats) -> Floats:
         """That of data.units, or else the commonest. A percentage is a fraction."""
         known, units = ~np.isnan(values), self._split[1]
-        found = sorted(np.unique(units[known & (units != "")]), key=lambda u: -self.rows(units == u))
+        found = sorted(
+            np.unique(units[known & (units != "")]), key=lambda u: -self.rows(units == u)
+        )
         told = [measures.unit_name(t) for t in self._told if t not in ("date", *dates.ORDERS)]
         if not (found or told):
             return values

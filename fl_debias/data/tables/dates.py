@@ -49,7 +49,9 @@ def days(texts: pa.Array, order: str) -> Floats:
     date = np.where(is_real, first + day - 1, np.nan)
     date = np.where(np.isnan(a), np.where(np.isnan(hour), span, np.nan_to_num(span)), date)
 
-    hour = np.where(matching(parts["half"], "m"), hour % 12 + 12 * matching(parts["half"], "p"), hour)
+    hour = np.where(
+        matching(parts["half"], "m"), hour % 12 + 12 * matching(parts["half"], "p"), hour
+    )
     clock = [3600 * hour, 60 * minute, second, -3600 * zone, -60 * np.copysign(part, zone)]
     return date + np.nansum(clock, axis=0) / 86400
 

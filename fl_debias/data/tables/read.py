@@ -1,13 +1,11 @@
 """A table from any file or frame, in the federation's names, codes and units."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pyarrow import compute
 
 from fl_debias.base.errors import UserError
@@ -71,7 +69,10 @@ def _without_totals(table: Table) -> Table:
     while len(table) > 2:
         column = next(cells for cells in table.columns.values() if cells[-1].as_py())
         word = column[-1].as_py()
-        if not matching(column[-1:], _TOTAL)[0] or compute.index(column, word).as_py() < len(table) - 1:
+        if (
+            not matching(column[-1:], _TOTAL)[0]
+            or compute.index(column, word).as_py() < len(table) - 1
+        ):
             break
         table = replace(
             table,
