@@ -8,6 +8,7 @@ import torch
 from bise_pruning.errors import BiseError
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.config.model import Config
+from fl_debias.config.pretrained import cuts_backbone
 from fl_debias.debiasing.stages import GIVEN, GLOBAL, Stage, later_stages
 from fl_debias.folders.run import RunFolder
 from fl_debias.models.split import SplitModel
@@ -16,6 +17,7 @@ from fl_debias.report.summary import record_last_round, write_summary
 from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
 from strategies.phases import (
+    backbone,
     features,
     finetune,
     head,
@@ -100,6 +102,8 @@ def _make_every_stage(session: Session) -> None:
 
 
 def _first_model(session: Session) -> SplitModel:
+    if session.config.model.unfreeze:
+        return backbone.unfrozen(session)
     model = session.initial_model()
     return head.centred(session, model) if session.config.model.name == "linear" else model
 
@@ -116,6 +120,8 @@ def _phase(config: Config, stage: Stage) -> Phase:
     # Only steps can follow the errors of the worst group.
     if config.fits_head and stage.phase == "finetune" and config.goal != "worst-group":
         return head.refit
+    if cuts_backbone(config) and stage.phase in ("search", "random", "magnitude"):
+        return backbone.cutting(PHASES[stage.phase])
     return PHASES[stage.phase]
 
 
@@ -124,6 +130,7 @@ def _is_central(config: Config, stage: Stage) -> bool:
 
 
 def _make(session: Session, stage: Stage) -> Made:
+    backbone.begin(session, stage)
     start = session.made[stage.start] if stage.start else Made(_first_model(session))
     holders = session.operator if _is_central(session.config, stage) else None
     try:

@@ -46,6 +46,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield config.model.name not in INITIALISABLE, "model.init", model
     yield config.model.name != "mlp", "model.depth", model
     yield config.model.name not in PRETRAINABLE, "model.pretrained", model
+    yield not data.backbone, "model.unfreeze", "there is no pretrained model"
     yield train.optimizer != "sgd", "train.momentum", f"train.optimizer is {train.optimizer}"
     schedule = f"train.schedule is {train.schedule}"
     yield train.schedule != "steps", "train.milestones", schedule

@@ -65,7 +65,8 @@ class FederatedSource:
     ) -> None:
         self.session, self.structure, self.masks = session, structure, masks
         self._frozen = snapshot(model)
-        self._digest = hashlib.sha256(safetensors.torch.save(self._frozen)).hexdigest()[:16]
+        content = safetensors.torch.save(self._frozen) + repr(structure).encode()
+        self._digest = hashlib.sha256(content).hexdigest()[:16]
         self._holders: list[str] = []  # who has the frozen model on disk
 
     def search(self) -> Tensor:
