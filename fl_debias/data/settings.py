@@ -201,6 +201,11 @@ class DataSettings(Holder):
         return SiteMapping()
 
     @property
+    def mappings(self) -> dict[str, SiteMapping]:
+        """By client. Only a real site itself may rewrite its data."""
+        return read_recode(self.recode) if self.is_whole else {"": self.own_mapping}
+
+    @property
     def has_bias_labels(self) -> bool:
         return self.name in _BIASED or bool(self.bias)
 

@@ -24,6 +24,7 @@ _PLAINLY_PERSON = re.compile(
     rf"(.*_)?({_PERSON}|pt|patienten|paciente|u?subj|nhs|medical_record)({_NUMBERED}|_?(#|no\.|uid))"
     r"|id_(patient|paciente|subject)|mrn|ssn"
 )
+_PERSONAL = re.compile(r"(.*_)?((sur|first|last|full|user|nach|vor)?name|address|e_?mail|phone)")
 _TEXTS = ("text", "sentence", "comment", "comment_text", "review", "content", "message", "tweet")
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?"
@@ -115,7 +116,7 @@ def text_columns(table: Table, headers: Sequence[str]) -> list[str]:
         spaced = (re.sub(f"([{UNSPACED}]{{3}})", r"\1 ", cell).split() for cell in sample)
         words = np.mean([sum(not word[0].isdigit() for word in text) for text in spaced])
         is_varied = len(set(sample)) > len(sample) / 4
-        is_personal = re.fullmatch(r"(.*_)?(name|address)", key)
+        is_personal = _PERSONAL.fullmatch(key)
         return bool(words >= (2 if key in _TEXTS else 4) and is_varied and not is_personal)
 
     return list(filter(is_prose, headers))
@@ -137,7 +138,7 @@ def names_people(cells: Cells) -> bool:
     present, key = ~cells.missing, name_key(cells.header)
     distinct, rows = int(present.sum()), cells.rows(present)
     if cells.rules.groups_people and _PLAINLY_PERSON.fullmatch(key):
-        return 1 < distinct < rows
+        return 1 < distinct < rows or cells.rules.row_by_row
     if distinct <= 10 or distinct == rows:
         return False
     if re.fullmatch(f"({_PERSON})({_NUMBERED})?", key):
@@ -173,8 +174,9 @@ def why_unusable(cells: Cells, is_numeric: bool) -> str | None:
             return None
         if _ROW_NAME.fullmatch(key):
             return "it holds identifiers"
-        if rules.every_column and rows < cells.counts.sum() / 2:
-            return None  # that it is filled says something
+        is_seldom = rows < cells.counts.sum() / 2  # that it is filled says something
+        if rules.every_column and (is_seldom or distinct < 0.9 * rows):
+            return "it holds identifiers" if _PERSONAL.fullmatch(key) else None
         example = cells.first(present)[1][:40]
         return f"it holds identifiers, or text that seldom repeats, such as '{example}'"
     if distinct <= 10 or cells.is_dated or not matching(cells.values, r"^\d+$")[present].all():

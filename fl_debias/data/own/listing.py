@@ -17,7 +17,6 @@ from fl_debias.data.own.labels import label_headers, read_target, task_of
 from fl_debias.data.partition.splits import parse_split
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.cells import Cells, category_key, decimal_style
-from fl_debias.data.tables.rules import read_recode
 from fl_debias.data.tables.table import Table, header_key
 
 _SPLITS = ("set", "subset", "partition", "fold", "usage")
@@ -169,8 +168,7 @@ def _require_distinct_roles(table: Table, data: DataSettings) -> None:
     for header in (*headers, *others):
         if table.find(f"{header} (2)"):
             raise UserError(f"{table.path} has two columns named '{header}'.")
-    mappings = read_recode(data.recode) if data.is_whole else {"": data.own_mapping}
-    for client, mapping in mappings.items():
+    for client, mapping in data.mappings.items():
         for name in (*mapping.columns.values(), *mapping.codes, *mapping.units):
             table.header(name)
         known = Cells(table, str(data.client), data).values.to_pylist() if client else []

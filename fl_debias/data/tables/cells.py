@@ -12,7 +12,7 @@ from pyarrow import compute
 
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables import dates, measures
-from fl_debias.data.tables.missing import MARKERS, NO_NUMBER, UNKNOWN, codes_among
+from fl_debias.data.tables.missing import MARKERS, NO_NUMBER, SURE, UNKNOWN, codes_among
 from fl_debias.data.tables.numbers import MARKS, Decimal, Floats, parse
 from fl_debias.data.tables.table import SAMPLE, TEXT, Mask, Table, header_key, matching, to_numpy
 
@@ -87,7 +87,7 @@ class Cells:
     @cached_property
     def _split(self) -> tuple[pa.Array, NDArray[np.str_]]:
         """The texts without their units, and those."""
-        if self.rules.measures and matching(self.values, r"\pN.*[^\d.,]$|^[^\d.,]+\pN").any():
+        if self.rules.measures and matching(self.values, r"\pN.*[^\d.,]$|[%\p{Sc}]").any():
             return measures.split_units(self._texts)
         return self._texts, np.full(len(self.values), "")
 
@@ -142,8 +142,9 @@ class Cells:
         """Which of the `values`, one for each distinct text, are codes for missing."""
         if not self.rules.finds_missing or self.is_dated:
             return np.zeros(len(values), bool)
-        found = codes_among(values, self.counts, self.header)
-        return np.isin(values, found) & ~np.isin(values, self._listed(self.data.not_missing))
+        found = SURE if self.rules.row_by_row else codes_among(values, self.counts, self.header)
+        is_meant = np.isin(values, self._listed(self.data.not_missing)) | (self._split[1] == "%")
+        return np.isin(values, found) & ~is_meant
 
     def _listed(self, entries: list[str]) -> Floats:
         return parse(pa.array(for_column(entries, self.header), TEXT), "point", self.rules)
@@ -164,13 +165,9 @@ class Cells:
                 "is. Correct it, list it in data.missing, or list the column in data.categorical.",
             )
         values = np.where(np.isin(values, self._listed(self.data.missing)), np.nan, values)
-        if finds_codes and (coded := self.is_coded(values)).any():
+        if (finds_codes or self.rules.row_by_row) and (coded := self.is_coded(values)).any():
             self.readings += [f"{code:.12g}" for code in np.unique(values[coded])]
             values[coded] = np.nan
-            notes.append(
-                f"In the column '{self.header}', {self.quoted(coded)} is taken for a code for "
-                f"missing. If it is a value, set data.not_missing={self.header}:{self.readings[0]}."
-            )
         values = self._dated(values) if self.is_dated else self._in_one_unit(values)
         self._remark(values, style, notes)
         return values[self.codes]
@@ -190,7 +187,8 @@ class Cells:
             raise self.table.question(
                 *self.first(differs),
                 f"the dates in {self.header} may begin with the day or with the month. "
-                f"Set data.units={self.header}:day-first, or month-first.",
+                f"Write them as 2024-01-31, or set data.units={self.header}:day-first or "
+                "month-first.",
             )
         self.readings += fits
         return np.where(known, readings[fits[0]], np.nan)
@@ -209,15 +207,17 @@ class Cells:
             values[bare] /= 100  # the sign was left off
         for unit in found:
             own = units == unit
-            same = values[own] if unit == into else measures.converted(values[own], unit, into)
-            if same is None or (unit != into and bare.any() and not told):
-                remedy = f"Say in data.units={self.header}:{into} what its bare numbers are in"
+            same = measures.converted(values[own], unit, into, self.header)
+            if same is None or (
+                unit != into and not told and (bare.any() or self.rules.row_by_row)
+            ):
+                remedy = f"Name the unit of its bare numbers, as in data.units={self.header}:{into}"
                 raise self.table.question(
                     *self.first(own),
                     f"{self.header} mixes units, {into} and {unit}. "
                     f"{'Write it in one' if same is None else remedy}, or list it in data.ignore.",
                 )
-            values[own] = same / 100 if unit == "%" and self.rules.fractions else same
+            values[own] = same / 100 if unit == "%" else same
         self.readings.append(into)
         return values
 
@@ -225,9 +225,12 @@ class Cells:
         column, known = f"the column '{self.header}'", ~np.isnan(values)
         if not known.all():
             is_odd = (~self.is_number & ~self.missing).any()
+            codes = [f"{self.header}:{code}" for code in filter(measures.is_code, self.readings)]
             notes.append(
                 f"{'Warning: in' if is_odd else 'In'} {column}, "
                 f"{self.rows(~known):,} cells ({self.quoted(~known)}) are read as missing."
+                + f" If a number is meant, set data.not_missing={','.join(codes)}."
+                * bool(codes)
             )
         thousands = "," if self.header in self.table.typed else MARKS[style][1]
         dressed = known & matching(self.values, rf"[^0-9.,eE+-]|[{thousands}]|-$")
@@ -256,7 +259,7 @@ class Cells:
             text, key = texts[at], keys[at]
             if key not in spelling:
                 spelling[key] = key if key == MISSING else re.sub(_WHOLE, r"\1", text)
-            elif key != MISSING and text != spelling[key]:
+            elif key != MISSING and re.sub(_WHOLE, r"\1", text) != spelling[key]:
                 merged.append(f"'{text}' as '{spelling[key]}'")
         if merged:
             notes.append(f"The column '{self.header}' is read with {', '.join(merged[:4])}.")

@@ -1,7 +1,6 @@
 """Rewrite a table by its site's mapping, or by `data.recode`, which stands in for several."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,40 +11,34 @@ from fl_debias.base.errors import UserError
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.cells import Cells, category_key, decimal_style
 from fl_debias.data.tables.measures import has_unit
-from fl_debias.data.tables.rules import SiteMapping, read_recode
+from fl_debias.data.tables.rules import SiteMapping
 from fl_debias.data.tables.table import TEXT, Mask, Table, header_key
 
 
 def mapped(table: Table, data: DataSettings) -> Table:
     """A column that the table lacks is passed over: rows to predict have no label."""
-    for mapping, rows in _mappings(table, data):
-        table = _renamed(table, mapping)
+    mappings = data.mappings
+    table = _renamed(table, mappings.get("", SiteMapping()))
+    table = _with_units(table) if data.parsing.measures else table
+    for client, mapping in mappings.items():
+        rows = _rows_of(client, table, data) if client else np.ones(len(table), bool)
         for name, codes in mapping.codes.items():
             if table.find(name):
                 table = _recoded(Cells(table, name, data), codes, rows)
         for name, factor in mapping.units.items():
             if table.find(name):
                 table = _scaled(table, name, data, factor, rows)
-    return _with_units(table) if data.parsing.measures else table
+    return table
 
 
-def _mappings(table: Table, data: DataSettings) -> Iterator[tuple[SiteMapping, Mask]]:
-    every = np.ones(len(table), bool)
-    if data.own_client:  # only the site itself may rewrite its data
-        yield data.own_mapping, every
-        return
-    for client, mapping in read_recode(data.recode).items():
-        if not client:
-            yield mapping, every
-            continue
-        if not (data.client and table.find(data.client)):
-            raise UserError(
-                f"data.recode rewrites the rows of '{client}', so {table.path} needs the column "
-                f"that data.client names{f', {data.client}' if data.client else ''}."
-            )
-        cells = Cells(table, data.client, data)
-        keys = np.array(cells.keys(np.zeros_like(cells.missing)))
-        yield mapping, (keys == category_key(client))[cells.codes]
+def _rows_of(client: str, table: Table, data: DataSettings) -> Mask:
+    if not (data.client and table.find(data.client)):
+        raise UserError(
+            f"data.recode rewrites the rows of '{client}', so {table.path} needs the column "
+            f"that data.client names{f', {data.client}' if data.client else ''}."
+        )
+    cells = Cells(table, data.client, data)
+    return (np.array(cells.keys(np.zeros_like(cells.missing))) == category_key(client))[cells.codes]
 
 
 def _renamed(table: Table, mapping: SiteMapping) -> Table:

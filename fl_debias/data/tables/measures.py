@@ -52,6 +52,8 @@ _UNITS = {
     "°f": ("[°º] ?f", "temperature", 1),
 }
 _ZEROS = {"°c": 32}
+# In a millimole.
+_GRAMS = {"chol|[hl]dl": 0.38665, "gl[uy][ck]os": 0.18016, "creatinin": 0.11312, "trigl": 0.8857}
 _ONE = "|".join(spellings for spellings, _, _ in _UNITS.values())
 _SUFFIX = rf"(?i)^(?P<number>.*\d) ?(?P<unit>(?:{_ONE})(?:/(?:{_ONE}))?)\.?$"
 # Between a lab value's or a length's usual units, such as mmol/L and mg/dL.
@@ -83,18 +85,21 @@ def unit_name(text: str) -> str:
     return "/".join(map(one, text.split("/")))
 
 
-def converted(values: Floats, unit: str, into: str) -> Floats | None:
-    """None where the two measure different things, as mg/dl and mmol/l do."""
-    (what, size), (other, other_size) = _size(unit), _size(into)
-    if what != other:
-        return None
+def converted(values: Floats, unit: str, into: str, header: str) -> Floats | None:
+    """None where the two measure different things, as mg/dl and mmol/l of who knows what do."""
+    units = dict(_UNITS)
+    for grams in (grams for name, grams in _GRAMS.items() if re.search(name, header, re.I)):
+        units |= {mole: ("", "mass", grams * _UNITS[mole][2]) for mole in ("mmol", "µmol")}
+
+    def measure(name: str) -> tuple[str, float]:
+        above, _, below = name.partition("/")
+        (_, what, size), (_, per, by) = (units.get(part, ("", part, 1)) for part in (above, below))
+        return f"{what}/{per}", size / by
+
+    (what, size), (other, other_size) = measure(unit), measure(into)
+    if unit == into or what != other:
+        return values if unit == into else None
     return (values * size + _ZEROS.get(unit, 0) - _ZEROS.get(into, 0)) / other_size
-
-
-def _size(unit: str) -> tuple[str, float]:
-    above, _, below = unit.partition("/")
-    (_, what, size), (_, per, by) = (_UNITS.get(part, ("", part, 1)) for part in (above, below))
-    return f"{what}/{per}", size / by
 
 
 def second_unit(values: Floats) -> float | None:
@@ -129,6 +134,6 @@ def agreed_readings(clients: Mapping[str, Json]) -> Json:
                     raise UserError(
                         f"Client '{client}' has {column} in {unit}, where '{witness}' has {usual}. "
                         f"Set data.units={column}:{usual}, or give the factor in the site's "
-                        "node.toml, under [mapping.units]."
+                        "node.toml, under [units]."
                     )
     return agreed

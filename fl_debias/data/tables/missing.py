@@ -30,6 +30,7 @@ _LONG = [
 ]
 DOUBTFUL = [-1, 0, 7, 8, 9]  # these are often meant as they stand
 CODES = [*DOUBTFUL, -7, -8, -9, -9.9, -9.99, *_LONG, *(-code for code in _LONG)]
+SURE = [-9, *(-nines for nines in _NINES), *_NINES[1:]]
 _NEVER_ZERO = (
     r"chol|gluc|bp|pressure|systol|diastol|bmi|weight|height|pulse|heart_?rate|sodium|creat"
     r"|album|h(a?emo)?g(lo)?b|spo2"
@@ -43,7 +44,7 @@ def codes_among(values: Floats, counts: NDArray[np.int64], header: str) -> list[
     counts = np.bincount(at, counts[known]).astype(np.int64)
     shaped = np.isin(values, CODES) & (values != 0)
     if shaped.all():
-        return [code for code in values.tolist() if code <= -9 or code in _NINES[1:]]
+        return values[np.isin(values, SURE)].tolist()
     first, last = np.flatnonzero(~shaped)[[0, -1]]
     above = _first_code(values, counts, last)
     below = len(values) - _first_code(-values[::-1], counts[::-1], len(values) - 1 - first)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_extra
-from fl_debias.data.tables.missing import UNKNOWN
+from fl_debias.data.tables.missing import CODES, UNKNOWN
 from fl_debias.data.tables.table import TEXT, Table, matching, require_size
 from fl_debias.data.tables.typed import from_columns
 
@@ -48,7 +48,9 @@ def read_package(path: Path, encoding: str | None) -> Table:
 
 def _labelled(cells: list[Any], labels: dict[Any, str]) -> list[Any]:
     """Where only some values have a label, as the ends of a scale do, the column is a number."""
-    bare = set(cells) - labels.keys() - {None, ""}
+    bare = (
+        set(cells) - labels.keys() - {None, "", *(code for code in CODES if code not in (0, 7, 8))}
+    )
     if bare and not isinstance(min(bare), str):
         texts = pa.array(labels.values(), TEXT)
         gone = {code for code, gap in zip(labels, matching(texts, UNKNOWN), strict=True) if gap}

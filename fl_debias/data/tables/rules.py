@@ -46,10 +46,8 @@ class Rules(Settings):
     finds_pixel_range: bool = True
     """The range of deep images is found from the files."""
 
-    fractions: bool = True
-    """25% is 0.25, as in a spreadsheet."""
     measures: bool = True
-    """Dates, times of day and numbers with a unit, such as 70 kg, are numbers."""
+    """Dates, times of day and numbers with a unit, such as 70 kg, are numbers. 25% is 0.25."""
     finds_missing: bool = True
     """Codes for missing, such as -999, .a and n/k, are missing."""
     yes_and_no: bool = True
@@ -70,6 +68,9 @@ class Rules(Settings):
     """A Dataset that names its classes, as an ImageFolder does, has those names as labels."""
     volumes: bool = True
     """A folder of DICOM slices is one volume, unless training found only single images."""
+    row_by_row: bool = False
+    """No row changes how another is read, as `privacy.epsilon` needs: the codes for missing are a
+    fixed list, and mixed units are asked about."""
 
 
 class SiteMapping(Settings):
