@@ -28,7 +28,7 @@ from fl_debias.base.settings import did_you_mean
 from fl_debias.config.model import Config
 from fl_debias.config.pretrained import cuts_backbone
 from fl_debias.data.agreement import agree
-from fl_debias.data.dataset import ClientData, Schema, Shard, natural_order
+from fl_debias.data.dataset import Schema, Shard, natural_order
 from fl_debias.data.inputs.augment import augmented
 from fl_debias.data.settings import LISTED
 from fl_debias.data.sources import pooled, require_holdout, simulate, single_shard
@@ -228,10 +228,6 @@ def require_prunable(
             GroupWeights.from_counts(counts, config.bise.weighting, schema.task)
     except BiseError as error:
         raise UserError(f"{error} To train without BISE, set bise.enabled=false.") from error
-
-
-def operator_data(config: Config, schema: Schema) -> ClientData:
-    return operator_shard(config, schema).encode(schema)
 
 
 def operator_shard(config: Config, schema: Schema) -> Shard:

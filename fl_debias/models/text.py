@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.imports import import_extra
+from fl_debias.data.backbones.networks import quiet_transformers
 from fl_debias.models.split import SplitModel
 
 
@@ -19,15 +19,15 @@ class _Encoder(nn.Module):
 
 
 def transformer(name: str, classes: int, with_weights: bool) -> SplitModel:
-    transformers = import_extra("transformers", "text")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers = quiet_transformers()
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if with_weights:
-            body = transformers.AutoModel.from_pretrained(name, use_safetensors=True)
+            body = transformers.AutoModel.from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False
+            )
         else:
-            body = transformers.AutoModel.from_config(config)
+            body = transformers.AutoModel.from_config(config, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load model.pretrained={name}: {error}") from error
     extractor = nn.Sequential(_Encoder(body.float(), config.pad_token_id), nn.Dropout(0.1))

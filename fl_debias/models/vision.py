@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.imports import import_extra
 from fl_debias.models.split import SplitModel
 
 ARCHITECTURES = {"resnet18": ("resnet18", "fc"), "mobilenet-v2": ("mobilenet_v2", "classifier.1")}
@@ -46,5 +45,6 @@ def _weights(architecture: str, source: str) -> dict[str, Tensor]:
         return dict(official.get_state_dict(progress=False, check_hash=True, weights_only=True))
     if Path(source).suffix == ".safetensors":
         return load_file(source)
-    hub = import_extra("huggingface_hub", "text")
-    return load_file(hub.hf_hub_download(source, "model.safetensors"))
+    from huggingface_hub import hf_hub_download
+
+    return load_file(hf_hub_download(source, "model.safetensors"))

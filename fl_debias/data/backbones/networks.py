@@ -115,7 +115,9 @@ def own_length(files: Files) -> int:
 @lru_cache(maxsize=2)
 def tokenizer_of(files: Files) -> Any:
     with loading(files, "texts"):
-        return _transformers().AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        return quiet_transformers().AutoTokenizer.from_pretrained(
+            files.folder, trust_remote_code=False
+        )
 
 
 @contextmanager
@@ -159,7 +161,7 @@ def _timm_body(files: Files, config: Json, side: int) -> nn.Module:
 
 
 def _body(files: Files, tower: str) -> nn.Module:
-    body, found = _transformers().AutoModel.from_pretrained(
+    body, found = quiet_transformers().AutoModel.from_pretrained(
         files.folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
     if lacking := [key for key in found["missing_keys"] if not key.startswith("pooler.")]:
@@ -172,7 +174,7 @@ def _body(files: Files, tower: str) -> nn.Module:
     return getattr(body, f"{tower}_model", body).float()  # CLIP has one of each
 
 
-def _transformers() -> Any:
+def quiet_transformers() -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
