@@ -12,7 +12,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.config.model import Config
 from fl_debias.data.dataset import Shard
 from fl_debias.data.site import read_site
-from fl_debias.data.tables.delimited import MissingColumn
+from fl_debias.data.tables.table import OpenQuestion
 from fl_debias.folders.deployment import NodeConfig
 
 log = logging.getLogger("flwr")
@@ -69,8 +69,8 @@ def _read(config: Config, node: NodeConfig) -> Shard:
         return read_site(config.data, node.data_path, cache, config.seed, node.name)
     except UserError as error:
         log.error("%s", error)
-        if isinstance(error, MissingColumn):
-            raise UserError(f"its data has no column '{error.column}'.") from None
+        if isinstance(error, OpenQuestion):
+            raise UserError(error.public) from None
         raise UserError(
             f"its data cannot be read as data.name={config.data.name}. The site's log says why."
         ) from None

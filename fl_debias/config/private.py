@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fl_debias.base.errors import UserError
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
+from fl_debias.debiasing.stages import later_stages
 
 _DEFAULTS: Flat = {
     "analysis": False,
@@ -32,6 +33,10 @@ _BY_MODEL: dict[str, Flat] = {
     "mlp": {
         **{"model.width": 0.32, "model.depth": 1, "train.lr": 0.03, "train.clip": 4.0},
         **{"privacy.steps": 100, "privacy.sampling": 0.1, "bise.finetune.lr": 0.02},
+    },
+    "linear": {
+        **{"train.lr": 0.01, "train.clip": 4.0, "privacy.steps": 60, "privacy.sampling": 0.5},
+        "bise.finetune.lr": 0.005,
     },
     "compact": {"model.width": 0.5, "train.lr": 0.012},
     "wavelets": {"model.width": 1.0, "train.lr": 0.01, "bise.finetune.lr": 0.01},
@@ -82,15 +87,12 @@ def _obstacles(config: Config) -> Iterator[tuple[bool, str]]:
         f"is too small to release anything with privacy.delta={privacy.delta:g}. Raise it.",
     )
     yield data.splitting != "independent", "needs data.splitting=independent."
-    yield (
-        data.group is not None,
-        "protects one row, and data.group says that a person has several. Keep one row for each "
-        "person, or leave out data.group and accept that only single rows are protected.",
-    )
-    yield (
-        data.name in ("text", "civilcomments") and not data.tokenizer,
-        "cannot hide a vocabulary that is drawn from the texts. Use model.name=transformer.",
-    )
+    yield data.all_test, "does not cover `evaluate`, where every row is in two splits."
+    for stage in later_stages(bise if config.debiases else None, config.thresholds):
+        yield (
+            stage.module is not None and stage.releases is None,
+            f"cannot plan for the stage '{stage.name}', which does not declare its releases.",
+        )
     yield (
         config.algorithm.name != "fedavg",
         f"has no form of algorithm.name={config.algorithm.name}. Use fedavg: under it the server "

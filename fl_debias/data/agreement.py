@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from bise_pruning.samples.weights import MAX_GROUPS
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema, natural_order
-from fl_debias.data.inputs.aggregates import same
+from fl_debias.data.inputs.aggregates import same, standardisation
 from fl_debias.data.inputs.arrays import array_encoding
+from fl_debias.data.inputs.frozen import frozen_encoding
 from fl_debias.data.inputs.given import given_encoding
 from fl_debias.data.inputs.pixels import image_encoding
 from fl_debias.data.inputs.tabular import table_encoding
@@ -18,34 +18,48 @@ from fl_debias.data.inputs.text import text_encoding
 from fl_debias.data.own.roles import is_quantity
 from fl_debias.data.settings import LISTED, DataSettings
 from fl_debias.data.tables.cells import category_key
+from fl_debias.tasks.table import TASKS
 
 MAX_CLASSES = 5000
 
 
-def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
-    """A client may lack a class or a bias value. Any other difference is refused by name."""
-    bias_names = same(descriptions, "bias columns", lambda d: list(d["biases"]))
-    labels = _labels({client: d["labels"] for client, d in descriptions.items()}, settings)
-    biases = {n: _union([d["biases"][n] for d in descriptions.values()]) for n in bias_names}
-    if not 2 <= len(labels) <= MAX_CLASSES:
-        raise UserError(f"The label takes {len(labels):,} values; 2 to {MAX_CLASSES:,} are needed.")
-    for name, values in biases.items() if settings.name in LISTED else ():
-        numbers = [
-            float(v.replace(",", ".")) for v in values if re.fullmatch(r"-?\d+([.,]\d+)?", v)
-        ]
-        if len(numbers) > 0.8 * len(values) and is_quantity(name, numbers, settings):
+def agree(
+    descriptions: Mapping[str, Json], settings: DataSettings, given: Schema | None = None
+) -> Schema:
+    """A client may lack a class or a bias value. A `given` model's inputs and outputs stay."""
+    biases, audits = (_attributes(descriptions, role) for role in ("biases", "audits"))
+    kind = same(descriptions, "kind of target", lambda d: d["target"]["kind"])
+    has_classes = TASKS[kind].reads == "names"
+    if has_classes:
+        allowed = given.labels if given else list(dict.fromkeys(settings.classes))
+        labels = _classes(descriptions, allowed, "the model's classes" if given else "data.classes")
+    else:
+        labels = same(descriptions, "label columns", lambda d: d["labels"])
+    if given:
+        if (kind, len(labels)) != (given.target["kind"], len(given.labels)):
             raise UserError(
-                f"The bias {name} takes {len(numbers)} numbers, and every client must cut them "
-                f"into the same bands. Set their edges, as in data.bands={name}:40,{name}:60. "
-                "If the numbers are codes, list the column in data.categorical."
+                f"The model predicts {given.labels[:5]}, and the data has {labels[:5]}."
             )
+        schema = Schema(given.labels, biases, given.encoding, given.target, audits)
+    else:
+        types = {own["target"]["type"] for own in descriptions.values()}
+        target = {"kind": kind, "type": types.pop() if len(types) == 1 else "str"}
+        target |= number_target([0, 0.0, 0.0], []) if TASKS[kind].reads == "numbers" else {}
+        schema = Schema(labels, biases, agree_encoding(descriptions, settings), target, audits)
+    if (groups := math.prod(schema.group_shape)) > MAX_GROUPS:
+        raise UserError(f"Labels and biases form {groups:,} groups; the limit is {MAX_GROUPS:,}.")
+    return schema
 
+
+def agree_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> Json:
     inputs = {client: description["inputs"] for client, description in descriptions.items()}
     kind = same(inputs, "kind of input", lambda d: d["kind"])
     if kind == "text":
         encoding = text_encoding(inputs, settings)
     elif kind == "table":
         encoding = table_encoding(inputs, settings)
+    elif kind == "frozen":
+        encoding = frozen_encoding(inputs, settings)
     elif kind == "given":
         shape = same(inputs, "input shape", lambda d: d["shape"])
         encoding = given_encoding(shape, same(inputs, "use of integers", lambda d: d["integers"]))
@@ -57,30 +71,41 @@ def agree(descriptions: Mapping[str, Json], settings: DataSettings) -> Schema:
             same(inputs, "input shape", lambda d: d["shape"]), settings.pixels
         )
 
-    schema = Schema(labels, biases, encoding)
-    if (groups := math.prod(schema.group_shape)) > MAX_GROUPS:
-        raise UserError(f"Labels and biases form {groups:,} groups; the limit is {MAX_GROUPS:,}.")
-    return schema
+    return encoding
 
 
-def _labels(clients: Mapping[str, list[str]], settings: DataSettings) -> list[str]:
-    if declared := list(dict.fromkeys(settings.classes)):
-        allowed = set(map(category_key, declared))
-        for client, names in clients.items():
-            if odd := [name for name in names if category_key(name) not in allowed]:
-                raise UserError(f"Client '{client}' has labels outside data.classes: {odd[:5]}.")
-        return declared
-    labels = _union(list(clients.values()))
-    if len(clients) > 1 and any(names != labels for names in clients.values()):
-        holders = Counter(
-            key for names in clients.values() for key in set(map(category_key, names))
+def number_target(moments: Sequence[float], edges: list[float]) -> Json:
+    _, mean, deviation = standardisation([moments])
+    return {"mean": mean, "deviation": deviation, "edges": edges}
+
+
+def require_banded(name: str, values: list[str], settings: DataSettings) -> None:
+    numbers = [float(v.replace(",", ".")) for v in values if re.fullmatch(r"-?\d+([.,]\d+)?", v)]
+    is_mostly = settings.name in LISTED and len(numbers) > 0.8 * len(values)
+    if is_mostly and is_quantity(name, numbers, settings):
+        raise UserError(
+            f"The column {name} takes many numbers, and every client must cut them into the same "
+            f"bands. Set their edges, as in data.bands={name}:40,{name}:60. If the numbers are "
+            "codes, list the column in data.categorical."
         )
-        for client, names in clients.items():
-            if all(holders[category_key(name)] == 1 for name in names):
-                raise UserError(
-                    f"Client '{client}' differs in its labels: no other has any of {names[:5]}. "
-                    "Recode them there, or list all the classes in data.classes."
-                )
+
+
+def _attributes(descriptions: Mapping[str, Json], role: str) -> dict[str, list[str]]:
+    columns = same(descriptions, "bias columns" if role == "biases" else role, lambda d: [*d[role]])
+    return {name: _union([own[role][name] for own in descriptions.values()]) for name in columns}
+
+
+def _classes(descriptions: Mapping[str, Json], allowed: list[str], source: str) -> list[str]:
+    keys = set(map(category_key, allowed))
+    for client, own in descriptions.items() if allowed else ():
+        if odd := [name for name in own["labels"] if category_key(name) not in keys]:
+            raise UserError(f"Client '{client}' has labels outside {source}: {odd[:5]}.")
+    labels = allowed or _union([own["labels"] for own in descriptions.values()])
+    if not 2 <= len(labels) <= MAX_CLASSES:
+        raise UserError(
+            f"The label takes {len(labels):,} values; 2 to {MAX_CLASSES:,} are needed. A site "
+            "names only the classes that many people hold, so list rare ones in data.classes."
+        )
     return labels
 
 

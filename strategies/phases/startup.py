@@ -1,108 +1,172 @@
-"""Meet the clients: agree on a schema, count the groups, and see that nothing has changed."""
+"""Meet the clients: agree on a schema and count the groups, or see that nothing has changed."""
 
 from dataclasses import asdict
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
-from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import Schema, natural_order
+from fl_debias.data.inputs.aggregates import standardisation
+from fl_debias.data.settings import OWN
 from fl_debias.preflight import rehearse_own_code, require_runnable, roles
 from fl_debias.protocol.privacy import require_crowds
+from fl_debias.protocol.releases import Estimate
 from fl_debias.protocol.requests import Sizes
-from fl_debias.protocol.startup import CountGroups
-from fl_debias.protocol.statistics import Measure, with_figures
+from fl_debias.protocol.startup import (
+    CountGroups,
+    Describe,
+    Description,
+    Findings,
+    Histograms,
+    Measure,
+)
+from fl_debias.startup.differences import require_same_units
+from fl_debias.startup.figures import Pooled, measured_in
+from fl_debias.startup.schema import Agreement
+from strategies.phases.private.budget import measures_values
+from strategies.phases.private.estimates import group_sizes
 from strategies.session import Session
 
 
-def introduce(session: Session) -> tuple[dict[str, Json], Json]:
-    """Settle who does what. Returns the descriptions, and what real sites said at the start."""
+def meet(session: Session) -> None:
+    """A run keeps the roster that it began with."""
     config, folder, federation = session.config, session.folder, session.federation
-    # That lets the run resume while some of them are away.
-    known = storage.read_json(folder.sites_file) if folder.sites_file.exists() else {}
+    roster = storage.read_json(folder.roster_file) if folder.roster_file.exists() else {}
+    # Real sites watch their own data, so such a run can resume while some are away.
+    is_known = bool(roster) and folder.sites_file.exists()
     federation.transport.wait(
-        bool(known), lambda n: session.show_progress("sites", n, len(config.sites))
+        is_known, lambda n: session.show_progress("sites", n, len(config.sites))
     )
-    heard = known.get("descriptions", {}) | federation.introduce(None if known else 1)
-    descriptions = {name: heard[name] for name in natural_order(heard)}
-    sizes = {name: own["sizes"] for name, own in descriptions.items()}
+    told = federation.introduce(None if is_known else 1)
+    told = {name: told[name] for name in natural_order(told)}
+    if not roster:
+        storage.write_json(folder.roster_file, _roster(session, told))
+        return
+    sizes = roster["sizes"] | roster.get("sizes_as_read", {})
+    if any(own["sizes"] != sizes.get(name) for name, own in told.items()):
+        _changed("sizes")
+    _settle(session, Schema(**roster["schema"]), roster["sizes"])
+    session.counts = torch.tensor(roster["counts"])
+    if not (is_known or config.privacy.is_private):
+        _require_same_figures(session)
+
+
+def _roster(session: Session, told: dict[str, Json]) -> Json:
+    config, folder, given = session.config, session.folder, session.folder.given()
+    as_read = {name: own["sizes"] for name, own in told.items()}
+    _assign_roles(session, as_read)
+    if any(own.get("vouchers") for own in told.values()):
+        told = _with_names(session, told)
+    agreement = Agreement(told, config, given and given.schema)
+    _settle(session, form := agreement.form(), as_read)
+    if config.privacy.is_private:
+        _prepare_to_spend(session, told)
+
+    def ask(request: Measure | Histograms) -> Estimate:
+        asked = list(told) if isinstance(request, Measure) else session.members + session.late
+        return session.release(request, "values", "Measuring", asked, quorum=1)
+
+    schema = (agreement.through_noise if config.privacy.is_private else agreement.exactly)(
+        form, ask
+    )
+    sizes = _compared(session, agreement, as_read)
+    _settle(session, schema, sizes)
+    session.counts = _count_groups(session)
+    if config.is_deployed and not (config.privacy.is_private or given):
+        require_runnable(config, schema, sizes, session.counts)  # a simulation was, before it began
+        rehearse_own_code(config, schema)
+    if config.is_deployed:
+        storage.write_json(folder.sites_file, {"descriptions": told})
+    if notes := [note for note in agreement.notes if note not in folder.notes()]:
+        storage.write_json(folder.notes_file, {"notes": folder.notes() + notes})
+    roster = {"schema": asdict(schema), "sizes": sizes, "counts": session.counts.tolist()}
+    return roster | {"sizes_as_read": {k: own for k, own in as_read.items() if own != sizes[k]}}
+
+
+def _assign_roles(session: Session, sizes: dict[str, list[int]]) -> None:
+    config = session.config
     members, session.late, session.held_out = roles(sizes, config.late_clients)
     session.members = session.debiasers = sorted(members, key=lambda name: -sizes[name][0])
     if config.privacy.secure:
         require_crowds(len(sizes), len(session.held_out), len(session.late), config.participation)
-        if known and descriptions != known["descriptions"]:
-            changed("description")
-    return descriptions, known
 
 
-def meet(session: Session) -> None:
-    config, folder, federation = session.config, session.folder, session.federation
-    descriptions, known = introduce(session)
-    is_known, sizes = bool(known), {name: own["sizes"] for name, own in descriptions.items()}
-    said: Json = {"descriptions": descriptions}
-    if config.privacy.secure:
-        said["pooled"] = known["pooled"] if is_known else _pooled(session, descriptions)
-        descriptions = _with_figures(descriptions, said["pooled"])
-    schema = agree(descriptions, config.data)
-    roster = storage.read_json(folder.roster_file) if folder.roster_file.exists() else {}
-    if roster and _is_alike(asdict(schema), roster["schema"]):
-        schema = Schema(**roster["schema"])
-    federation.agree(schema, {name: Sizes(*own) for name, own in sizes.items()})
-
-    if is_known:
-        session.counts = torch.tensor(roster["counts"])
-    else:
-        session.counts = federation.total(CountGroups(), session.members, "Counting", 1).sums.train
-    if config.is_deployed:  # a simulation was checked before it started
-        require_runnable(config, schema, sizes, session.counts)
-        rehearse_own_code(config, schema)
-
-    now = {"schema": asdict(schema), "sizes": sizes, "counts": session.counts.tolist()}
-    if not roster:
-        storage.write_json(folder.roster_file, now)
-    for key, value in roster.items():
-        if now[key] != value:
-            changed(key)
-    if config.is_deployed and not is_known:
-        storage.write_json(folder.sites_file, said)
+def _settle(session: Session, schema: Schema, sizes: dict[str, list[int]]) -> None:
+    _assign_roles(session, sizes)
+    session.federation.agree(schema, {name: Sizes(*own) for name, own in sizes.items()})
 
 
-def _pooled(session: Session, descriptions: dict[str, Json]) -> Json:
-    """The names alone show whether the clients agree. Only then are their figures added."""
-    federation, sizes = session.federation, {k: Sizes(*d["sizes"]) for k, d in descriptions.items()}
-    federation.agree(agree(_with_figures(descriptions, None), session.config.data), sizes)
-    request = Measure.of(own["inputs"] for own in descriptions.values())
-    if not (request.counted or request.measured):
-        return {}
-    sums, heard = federation.total(request, list(sizes), "Measuring", 1)
-    return request.pooled(sums, federation.rows(heard).train)
+def _with_names(session: Session, told: dict[str, Json]) -> dict[str, Json]:
+    """With each other's vouchers, the clients name the values that they share."""
+    question, again = Describe({name: own["vouchers"] for name, own in told.items()}), {}
+
+    def note(asked: str, answer: Description) -> None:
+        again[answer.name] = answer.data | {"vouchers": []}
+
+    addresses = session.config.sites or [f"#{at}" for at in range(len(told))]
+    session.federation.gather(question, addresses, "Start-up", note, 1)
+    return {name: again[name] for name in told}
 
 
-def _with_figures(descriptions: dict[str, Json], pooled: Json | None) -> dict[str, Json]:
-    return {
-        name: own | {"inputs": with_figures(own["inputs"], None if at else pooled)}
-        for at, (name, own) in enumerate(descriptions.items())
-    }
+def _prepare_to_spend(session: Session, told: dict[str, Json]) -> None:
+    config, form = session.config, session.federation.schema
+    if form.task.reads == "numbers" and not measures_values(config):
+        raise UserError("privacy.epsilon plans its budget from the settings: set data.task=number.")
+    if config.is_deployed:
+        require_runnable(config, form, session.federation.sizes, torch.ones(form.group_shape))
+        # From here on the server keeps its secure sums, so that none is paid for twice.
+        storage.write_json(session.folder.sites_file, {"descriptions": told})
 
 
-def _is_alike(one: Any, other: Any, margin: Any = None) -> bool:
-    """But for the last bits of means and deviations, which the first release rounded otherwise."""
-    if one == other:
-        return True
-    if margin is not None:
-        return np.shape(one) == np.shape(other) and np.allclose(one, other, 0, margin)
-    if not (isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys()):
-        return False
-    margins = {}
-    if isinstance(one.get("has_gaps"), bool) or one.get("kind") in ("vector", "image"):
-        size = np.abs(one["mean"]) + one["deviation"]
-        margins = dict.fromkeys(("mean", "deviation"), 1e-12 * size)
-    return all(_is_alike(one[key], other[key], margins.get(key)) for key in one)
+def _compared(
+    session: Session, agreement: Agreement, sizes: dict[str, list[int]]
+) -> dict[str, list[int]]:
+    """Each client holds its numbers against the sums. Returns the sizes of what they use."""
+    config, found = session.config, dict[str, Findings]()
+    may_leave_out = config.data.form in OWN and (config.is_deployed or config.privacy.secure)
+    if agreement.comparison.columns or (may_leave_out and not config.privacy.is_private):
+        session.federation.gather(agreement.comparison, [*sizes], "Start-up", found.__setitem__, 1)
+    require_same_units({name: found[name].factors for name in sizes if found}, config.data)
+    agreement.notes += [
+        f"Site '{name}' has {own.notes} {'note' if own.notes == 1 else 'notes'} on its data, which "
+        "only its own report shows."
+        for name, own in sorted(found.items())
+        if own.notes
+    ]
+    is_told = found and not config.privacy.is_private
+    return {name: list(found[name].sizes) for name in sizes} if is_told else sizes
 
 
-def changed(what: str) -> NoReturn:
+def _count_groups(session: Session) -> Tensor:
+    schema = session.federation.schema
+    request = CountGroups(answers=len(schema.task.tables(torch.empty(schema.group_shape))))
+    sums, variance, _ = session.release(request, "groups", "Counting", quorum=1)
+    return group_sizes(sums["rows"], variance["rows"] ** 0.5) if variance["rows"] else sums["rows"]
+
+
+def _require_same_figures(session: Session) -> None:
+    """Simulated clients read the user's files anew in each sitting."""
+    if not torch.equal(_count_groups(session), session.counts):
+        _changed("counts")
+    encoding = session.federation.schema.encoding
+    scales, categories = measured_in(encoding)
+    if session.folder.given() or not (scales or categories):
+        return
+    request = Measure(counted=categories, measured=list(scales), attributes=[])
+    sums = session.release(request, "values", "Measuring", list(session.federation.sizes), 1).sums
+    pooled = Pooled.of(request, sums)
+    for key, (mean, deviation) in scales.items():
+        now = standardisation([pooled.moments[key]])[1:]
+        if not np.allclose(now, (mean, deviation), 0, 1e-12 * (abs(mean) + deviation)):
+            _changed(key.replace("/", " "))
+    if not sums["counts"].all():
+        _changed("categories")
+
+
+def _changed(what: str) -> NoReturn:
     raise UserError(f"The clients' data has changed since this run began (its {what}).")

@@ -16,6 +16,7 @@ from fl_debias.data.dataset import Array, Column, Fetch
 from fl_debias.data.inputs.aggregates import commonest, moments, same, standardisation
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.cells import Cells, category_key, decimal_style
+from fl_debias.data.tables.measures import agreed_readings
 from fl_debias.data.tables.table import header_key
 
 MAX_CATEGORIES = 200  # of one column; rarer values are coded like unseen ones
@@ -149,20 +150,6 @@ def _width(encoding: Json, categorical: Sequence[str]) -> int:
     )
 
 
-def hashed_encoding(numeric: Mapping[str, tuple[float, float]], categorical: Sequence[str]) -> Json:
-    """From each numeric column's mean and deviation. It needs no category's name."""
-    return {
-        "kind": "table",
-        "shape": [2 * len(numeric) + 2 * SLOTS * len(categorical)],
-        "numeric": {
-            name: {"mean": mean, "deviation": deviation, "has_gaps": True}
-            for name, (mean, deviation) in numeric.items()
-        },
-        "categorical": {name: [] for name in categorical},
-        "hashed": True,
-    }
-
-
 def table_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> Json:
     """A pooled description may add `pieces` for numbers, and have nameless columns `hashed`."""
     _require_same_columns(descriptions)
@@ -180,6 +167,7 @@ def table_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> 
             counts.update(client["categorical"][name])
         categorical[name] = sorted(commonest(counts, MAX_CATEGORIES))
     encoding: Json = {"kind": "table", "numeric": numeric, "categorical": categorical}
+    encoding["readings"] = agreed_readings({k: own["readings"] for k, own in descriptions.items()})
     if clients[0].get("hashed") and not all(categorical.values()):
         encoding["hashed"] = True
     if not (width := _width(encoding, list(categorical))):

@@ -18,27 +18,6 @@ LARGEST_LOSS = 5.0  # of one record, as it is reported
 
 
 @dataclass(frozen=True, kw_only=True)
-class NoisyGroups(Release):
-    """Training rows by label and bias."""
-
-    def parts(self, schema: Schema) -> Tensors:
-        return {"rows": zeros(*schema.group_shape)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class NoisyValues(Release):
-    """A histogram of each numeric column. A bin includes its lower edge."""
-
-    edges: Tensor  # [columns, bins - 1]
-
-    def parts(self, schema: Schema) -> Tensors:
-        return {"rows": zeros(len(self.edges), self.edges.shape[1] + 1)}
-
-    def gain(self, part: str) -> float:
-        return len(self.edges) ** -0.5
-
-
-@dataclass(frozen=True, kw_only=True)
 class _Sampled(Release):
     rate: Annotated[float, Field(gt=0, le=1)]
     # Each group's chance, as a share of the rate. All are accounted at the full rate.

@@ -10,15 +10,12 @@ from bise_pruning.finetune.worst_group import moved
 from bise_pruning.samples.weights import GroupWeights
 from fl_debias.debiasing.retraining import recipe_of
 from fl_debias.debiasing.stages import Stage
-from strategies.phases import finetune as without_noise
 from strategies.phases.private.descent import Descent
 from strategies.phases.private.draws import Draw
 from strategies.session import Made, Session
 
 
 def finetune(session: Session, stage: Stage, start: Made) -> Made:
-    if session.operator:  # its data is not the clients'
-        return without_noise.finetune(session, stage, start)
     config, counts = session.config, session.counts
     made, recipe = Made(copy.deepcopy(start.model), start.plan), recipe_of(stage, config.bise)
     task = session.federation.schema.task

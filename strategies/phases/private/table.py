@@ -2,7 +2,7 @@
 
 from strategies.phases.private import finetune, search, thresholds, training
 from strategies.phases.private.scoring import score
-from strategies.phases.private.startup import meet
+from strategies.phases.startup import meet
 
 __all__ = ["PHASES", "meet", "score"]
 

@@ -16,7 +16,7 @@ Count = Callable[[Tensor], tuple[Tensor, float]]
 _POWERS = 2.0 ** torch.arange(-20, 45, dtype=torch.float64)
 _COARSE = torch.cat([-_POWERS.flip(0), _POWERS])
 _FINE_BINS = 32
-_CLEAR = 4.5  # deviations. One empty bin that is taken for full would spoil its column.
+CLEAR = 4.5  # deviations. One empty bin that is taken for full would spoil its column.
 
 
 def measure(columns: int, count: Count) -> list[Scale | None]:
@@ -41,7 +41,7 @@ def _clear(counts: Tensor, noise: float) -> Tensor:
     """The bins between the edges that stand out, alone or with their neighbours. Others are 0."""
     counts = counts[:, 1:-1] / noise
     together = functional.avg_pool1d(counts[:, None], 3, 1, 1)[:, 0] * 3**0.5
-    return counts * noise * ((counts > _CLEAR) | ((together > _CLEAR) & (counts > 2)))
+    return counts * noise * ((counts > CLEAR) | ((together > CLEAR) & (counts > 2)))
 
 
 def _narrow_range(counts: Tensor) -> tuple[float, float] | None:
