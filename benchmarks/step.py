@@ -24,7 +24,6 @@ CASES = {
     "FedAvg": ["dbe.enabled=false"],
     "with DBE": [],
     "with DBE, train.kernels=torch": ["train.kernels=torch"],
-    "with DBE, train.kernels=compiled": ["train.kernels=compiled"],
     "with DBE, train.precision=bfloat16": ["train.precision=bfloat16"],
 }
 PRESET = "dbe-paper-fashion-mnist"

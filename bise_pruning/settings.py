@@ -109,8 +109,6 @@ class FinetuneSettings(Settings):
     """SGD has momentum 0.9."""
     lr: float = Field(default=0.01, gt=0)
     """The first step's rate; it falls to zero along a cosine."""
-    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
-    """Share of each target that is spread over all classes."""
     sampling_power: float = Field(default=1.0, ge=0, le=1)
     """Draw by the weights raised to this power. Below 1, rare samples are repeated less often."""
     logit_adjustment: float = Field(default=0.0, ge=0)

@@ -5,19 +5,21 @@ from typing import Any
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp.mod import LocalDpMod
 from torch import Tensor, nn
 
 from bise_pruning.samples.indexed import Samples
-from clients.head import HeadHook
+from clients.head_hook import HeadHook
 from fl_debias.algorithms.base import Step
 from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
 from fl_debias.algorithms.dbe import Dbe, DbeSettings
+from fl_debias.base.callers import is_called_by
 from fl_debias.base.errors import UserError
 from fl_debias.models.split import SplitModel
 
 __all__ = ["attach", "finish", "parameters", "penalty", "personalize"]
 
-_STATE = "dbe-prbm"
+_STATE, _HEAD = "dbe-prbm", "dbe-head"
 
 
 def attach(model: nn.Module, message: Message, context: Context) -> None:
@@ -75,6 +77,8 @@ def finish(model: nn.Module, content: RecordDict, batches: Iterable[Any] | None 
     if not isinstance(content, RecordDict):
         raise UserError("dbe.finish takes the reply's RecordDict, such as reply.content.")
     settings, report = round_.settings, ConfigRecord()
+    if round_.head is None and round_.was_bypassed:
+        raise UserError("DBE finds the model's head in a call of model(...), and there was none.")
     if round_.head is not None:  # else this client had no data
         plugin = round_.plugin
         if settings.prbm and not round_.optimized:
@@ -94,6 +98,7 @@ def finish(model: nn.Module, content: RecordDict, batches: Iterable[Any] | None 
         # An offset that diverged would spoil every later round.
         if plugin.prbm is not None and plugin.prbm.isfinite().all():
             round_.state[_STATE] = ArrayRecord(plugin.state_dict())
+            round_.state[_HEAD] = ConfigRecord({"name": round_.name or ""})
     # Flower's strategies allow one ArrayRecord and one MetricRecord, but any ConfigRecords.
     content["dbe"] = report
     round_.remove(model)
@@ -112,6 +117,9 @@ def personalize(
     """
     round_ = _Round(model, message, context)
     round_.training = False
+    name = context.state.config_records.get(_HEAD, ConfigRecord()).get("name")
+    if name in dict(model.named_modules()):  # at once, for methods that bypass `forward`
+        round_.settle(model, str(name))
     if batches is None or not round_.settings.prbm:
         return
     features, labels = round_.read(model, batches)
@@ -142,6 +150,8 @@ class _Round(HeadHook):
             )
         super().__init__(model)
         self.settings = DbeSettings.model_validate_json(config["dbe-settings"])
+        if is_called_by(LocalDpMod):  # which adds noise to the weights alone
+            self.settings = self.settings.model_copy(update={"mean_regularization": False})
         self.state, mean = context.state, config.get("dbe-consensus")
         self.broadcast = {} if mean is None else {"mean": torch.tensor(mean)}
         # An optimiser is built before the first batch shows the head, so each width gets an offset.

@@ -11,13 +11,18 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
+from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 from pydantic import ValidationError
 
 from fl_debias.algorithms.dbe import DbeSettings
+from fl_debias.base.callers import is_called_by
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
 
 __all__ = ["DBE"]
+
+_PRIVATE = DifferentialPrivacyAdaptiveBase, DifferentialPrivacyFixedClippingBase
 
 
 class DBE(Strategy):
@@ -30,6 +35,7 @@ class DBE(Strategy):
         result = strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=10)
 
     The first round's clients train once more ahead of it, to agree on a mean of their features.
+    Flower's differential privacy would not cover those means, so with it they are not asked for.
     """
 
     def __init__(self, strategy: Strategy, **settings: Any) -> None:
@@ -41,11 +47,24 @@ class DBE(Strategy):
         if any(isinstance(inner, DBE) for inner in _nested(strategy)):
             raise UserError("This strategy is wrapped in DBE already.")
         self.strategy, self.settings = strategy, _settle(settings)
+        if any(
+            isinstance(s, _PRIVATE) or hasattr(s, "noise_multiplier") for s in _nested(strategy)
+        ):
+            self._go_without_means()
         self._reset(timeout=3600)  # for when another wrapper's `start` is the one that runs
 
     def _reset(self, timeout: float) -> None:
         self.consensus: list[float] | None = None
         self._timeout, self._warmed_up, self._answered = timeout, False, False
+
+    def _go_without_means(self) -> None:
+        settings = self.settings
+        if settings.mean_regularization and "mean_regularization" in settings.model_fields_set:
+            raise UserError(
+                "mean_regularization=True would collect the clients' feature means without noise, "
+                "which undoes the strategy's differential privacy. Leave that setting out."
+            )
+        self.settings = settings.model_copy(update={"mean_regularization": False})
 
     def start(
         self,
@@ -58,14 +77,6 @@ class DBE(Strategy):
     ) -> Result:
         """As `Strategy.start`. A strategy that has a `start` of its own gets to run it."""
         self._reset(timeout)
-        if self.settings.mean_regularization and any(
-            hasattr(inner, "noise_multiplier") for inner in _nested(self.strategy)
-        ):
-            log(
-                WARNING,
-                "DBE: differential privacy does not cover the clients' feature means. "
-                "With mean_regularization=False, none is sent.",
-            )
         if type(self.strategy).start is Strategy.start:
             return super().start(grid, initial_arrays, num_rounds, timeout, *args, **kwargs)
         relay = cast(Grid, _Relay(grid, self))
@@ -97,6 +108,8 @@ class DBE(Strategy):
         self.strategy.summary()
 
     def _send(self, messages: Iterable[Message], grid: Grid) -> list[Message]:
+        if is_called_by(*_PRIVATE):
+            self._go_without_means()
         messages = list(messages)
         training = list(filter(_trains, messages))
         if training and self.settings.mean_regularization and not self._warmed_up:
@@ -145,7 +158,7 @@ class DBE(Strategy):
             log(
                 WARNING,
                 "DBE: no client has sent a feature mean, so DBE has not begun. If they train on "
-                "one sample at a time, set client_mean='exact'.",
+                "one sample at a time, set client_mean='exact'. Under LocalDpMod none is sent.",
             )
         return replies
 

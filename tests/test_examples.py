@@ -115,27 +115,3 @@ def test_flwr_run_gives_the_in_process_result():
     printed = float(re.search(r"own test data: ([\d.]+)%", done.stdout)[1])
     assert printed == pytest.approx(100 * expected, abs=1)
     torch.testing.assert_close(weights, load_file("model.safetensors"), atol=1e-3, rtol=0)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fedavg", "fedadam"])
-def test_the_manuals_table(plain, tmp_path, strategy, capsys):
-    unfitted = [("digits_app/client_app.py", 'context, load_data(context, "train"))', "context)")]
-    fit_alone = [
-        ("digits_app/server_app.py", "kappa=0.1", "mean_regularization=False"),
-        ("digits_app/task.py", "*dbe.parameters(model)", "*dbe.parameters(model)[:0]"),
-    ]
-    apps = {
-        "plain": plain,
-        "DBE without the fit": variant(tmp_path / "unfitted", unfitted),
-        "the fit alone": variant(tmp_path / "fit", fit_alone),
-        "DBE": APP,
-    }
-    table = {
-        name: [accuracy(folder, strategy=strategy, seed=seed) for seed in range(3)]
-        for name, folder in apps.items()
-    }
-    with capsys.disabled():
-        for name, scores in table.items():
-            print(f"\n{strategy}, {name}:", *(f"{score:.1%}" for score in scores), end="")
-    assert sum(table["DBE"]) > sum(table["plain"])

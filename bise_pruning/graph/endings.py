@@ -1,6 +1,6 @@
 """How a model ends: which of its outputs holds the answers, and which layer made it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.graph.calling import Inputs, call, candidates, fresh, tensors_in
+from bise_pruning.graph.calling import Inputs, call, candidates, evaluating, fresh, tensors_in
 from bise_pruning.graph.copies import eval_copy
 from bise_pruning.samples.targets import CLASSES, Target
 
@@ -55,7 +55,6 @@ class _Reader:
         return self.kept.pop() if self.kept else self.ending.logits(output)
 
 
-@torch.no_grad()
 def find_ending(
     model: nn.Module,
     example: Inputs,
@@ -64,13 +63,28 @@ def find_ending(
     target: Target = CLASSES,
 ) -> Ending:
     """Of several outputs the first counts, unless `head`, `classes` or its use rules it out."""
-    model, calls = eval_copy(model), _Calls()
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear):
-            layer.register_forward_hook(partial(_note, calls, name), with_kwargs=True)
-    with torch.random.fork_rng([]):
-        outputs = candidates(call(model, fresh(example)))
-    endings = [_ending(place, output, calls, target) for place, output in enumerate(outputs)]
+    run = partial(call, model := eval_copy(model), fresh(example))
+    return ending_in(model, run, head, classes, target)
+
+
+def ending_in(
+    model: nn.Module,
+    run: Callable[[], Any],
+    head: str | None = None,
+    classes: int | None = None,
+    target: Target = CLASSES,
+    stays: bool = False,
+) -> Ending:
+    """The same in one call of `model` itself. A head that `stays` in its model may have several
+    uses there, and outputs of any shape."""
+    calls = _Calls()
+    with ExitStack() as hooks, evaluating(model), torch.random.fork_rng([]):
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Linear):
+                note = partial(_note, calls, name)
+                hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
+        outputs = candidates(run())
+    endings = [_ending(place, own, calls, target, stays) for place, own in enumerate(outputs)]
     features = [calls[ending.layer][0][0] for ending in endings if ending.layer is not None]
 
     def doubts(ending: Ending) -> tuple[bool, ...]:
@@ -88,15 +102,17 @@ def _note(calls: _Calls, name: str, layer: nn.Module, args: Any, kwargs: Any, ou
     calls.setdefault(name, []).append((x, y.clone()))
 
 
-def _ending(position: int, output: Tensor, calls: _Calls, target: Target) -> Ending:
+def _ending(position: int, output: Tensor, calls: _Calls, target: Target, stays: bool) -> Ending:
     shape = target.shaped(output).shape
-    if not output.is_floating_point() or len(shape) != 2:
+    if not output.is_floating_point() or not (stays or len(shape) == 2):
         return Ending(position, None, False, shape, target)
-    for name, ((_, logits), *again) in reversed(calls.items()):
-        if again or logits.shape != (len(output), output[0].numel()):
+    for name, (*earlier, (_, logits)) in reversed(calls.items()):
+        is_simple = not earlier and logits.dim() == 2 and len(logits) == shape[0]
+        if logits.numel() != output.numel() or not (stays or is_simple):
             continue
-        for form, probabilities in target.endings(logits):
-            if torch.allclose(output.reshape(logits.shape).float(), form.float(), atol=1e-7):
+        for form, probabilities in target.endings(logits.reshape(-1, logits.shape[-1])):
+            given = output.reshape(form.shape).float()
+            if torch.allclose(given, form.float(), atol=1e-7, equal_nan=stays):
                 return Ending(position, name, probabilities, shape, target)
     adds_up = output.shape == shape and bool((output.sum(1) - 1).abs().max() < 1e-5)
     return Ending(position, None, adds_up and bool(output.min() >= 0), shape, target)

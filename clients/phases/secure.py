@@ -84,7 +84,7 @@ def mask(
         raise RunError("it has used these masks before.")
     else:
         _commit(client, digest, Entry(masking.nonce, masking.clients))
-    withheld = torch.tensor(_sizes(getattr(client, "whole", client))) - torch.tensor(sizes)
+    withheld = torch.tensor(_sizes(client.whole)) - torch.tensor(sizes)
     return masks.add_masks(torch.cat([words, withheld]), own, masks.occasion(order, digest))
 
 

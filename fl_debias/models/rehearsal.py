@@ -110,7 +110,7 @@ def _state(model: SplitModel) -> dict[str, Tensor]:
 def _save_and_load(model: SplitModel, saved: SavedModel, inputs: Tensor) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         saved.save(Path(scratch, "model"))
-        loaded = SavedModel.read(Path(scratch, "model")).build()
+        loaded = SavedModel.read(Path(scratch, "model"), saved.settings.thing).build()
     expected, actual = _outputs(model, inputs), _outputs(loaded, inputs)
     if not difference(actual[""], expected[""]) <= TOLERANCE:
         name = next(

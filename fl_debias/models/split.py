@@ -12,7 +12,7 @@ from bise_pruning.graph.copies import clone, eval_copy
 from bise_pruning.graph.endings import Ending, find_ending
 from bise_pruning.graph.surgery import TOLERANCE, difference
 from bise_pruning.samples.indexed import Samples
-from bise_pruning.samples.targets import CLASSES, Classes, Target
+from bise_pruning.samples.targets import CLASSES, Classes, Number, Target
 from fl_debias.base.errors import UserError
 from fl_debias.models.adapters import Adapter, Copyable, Exit, Features, Scores, comparable, plain
 
@@ -109,6 +109,8 @@ def _at_head(model: nn.Module, ending: Ending, example: Tensor) -> SplitModel | 
     head = body.get_submodule(ending.layer)
     assert isinstance(head, nn.Linear)
     own = _by_class(head) if isinstance(ending.target, Classes) else head
+    if isinstance(ending.target, Number) and head.bias is None:  # for a change of units
+        head.bias = nn.Parameter(head.weight.new_zeros(1), head.weight.requires_grad)
     if head is body:
         return SplitModel(nn.Identity(), own)
     exit_ = Exit(head)

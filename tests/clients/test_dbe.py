@@ -168,6 +168,31 @@ def test_a_head_that_is_called_by_keyword_gets_the_offset():
     assert torch.equal(model(inputs), expected)
 
 
+@pytest.mark.parametrize(
+    "model", [nn.Linear(6, 2), nn.Sequential(nn.Linear(6, 2), nn.LogSoftmax(-1))]
+)
+@pytest.mark.parametrize("shape", [(3, 6), (3, 5, 6), (6,)])
+def test_forward_and_copies_have_the_offset_too(model, shape):
+    model, inputs = copy.deepcopy(model), torch.randn(shape)
+    expected = model(inputs + OFFSET)
+    dbe.personalize(model, *exchange())
+    for call in (copy.deepcopy(model).forward, model.forward, model):
+        assert torch.equal(call(inputs), expected)
+
+
+def test_a_method_that_bypasses_forward_has_the_offset_or_is_refused():
+    message, context = exchange(mean_regularization=False)
+    dbe.attach(model := small_model(), message, context)
+    dbe.parameters(model)
+    model[:](INPUTS)
+    with pytest.raises(UserError, match=r"in a call of model"):
+        dbe.finish(model, RecordDict())
+    expected = model.forward(INPUTS)
+    dbe.finish(model, RecordDict())
+    dbe.personalize(model := small_model(), message, context)
+    assert torch.equal(model[:](INPUTS), expected)
+
+
 def test_a_client_without_data_goes_along():
     assert report([]) is None
     dbe.personalize(model := small_model(), *exchange(offset=None), [])
@@ -200,7 +225,7 @@ def test_each_missing_call_is_named():
     ("model", "batch", "message"),
     [
         (nn.Tanh(), (INPUTS, LABELS), "must end in an nn.Linear"),
-        (small_model().append(nn.Softmax(1)), (INPUTS, LABELS), "no softmax"),
+        (small_model().append(nn.Tanh()), (INPUTS, LABELS), "must end in an nn.Linear"),
         (nn.Linear(4, 3), (INPUTS, LABELS), "has 4 features, but DBE began with 6"),
         (small_model(), {"img": INPUTS, "label": LABELS}, r"must be \(inputs, labels\)"),
         (small_model(), (INPUTS, LABELS + 2), "one class from 0 to 2"),

@@ -1,6 +1,7 @@
 """The faster ways through the local loop give the plain way's numbers."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bise_pruning.samples.indexed import Samples
-from clients.local.kernels import descent, linear, pooled
+from clients.local.kernels import choose, descent, linear, pooled
 from clients.local.kernels.changes import model_sums
 from clients.local.kernels.choose import plain_descent, scoring_forward, training_forward
 from clients.local.trainer import train_phase
@@ -96,8 +97,6 @@ def change_of_weights(model, samples, **settings):
     [
         ({}, 1e-3, "pooled_backward"),
         ({"precision": "bfloat16"}, 0.2, "autocast"),
-        pytest.param({"kernels": "compiled"}, 1e-3, "compile", marks=pytest.mark.slow),
-        pytest.param({"kernels": "cuda-graphs"}, 1e-3, "reduce-overhead", marks=pytest.mark.slow),
     ],
 )
 def test_each_kernel_runs_and_agrees_with_plain_pytorch(settings, tolerance, used, monkeypatch):
@@ -105,18 +104,43 @@ def test_each_kernel_runs_and_agrees_with_plain_pytorch(settings, tolerance, use
 
     def spy(home, name):
         def call(*arguments, real=getattr(home, name), **options):  # noqa: B008
-            calls.add(options.get("mode", name))
+            calls.add(name)
             return real(*arguments, **options)
 
         monkeypatch.setattr(home, name, call)
 
-    spy(pooled, "pooled_backward"), spy(torch, "compile"), spy(torch, "autocast")
+    spy(pooled, "pooled_backward"), spy(torch, "autocast")
     plain = change_of_weights(model, samples, kernels="torch")
     assert calls == set()
     error = (change_of_weights(model, samples, **settings) - plain).norm() / plain.norm()
     assert calls == {used}
     assert error < tolerance
     assert error > 1e-3 or "precision" not in settings
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+def test_replayed_graphs_give_each_batch_its_own_features_and_gradients():
+    extractor, device = cnn([1, 16, 16], 3).extractor.cuda(), torch.device("cuda")
+
+    def outcomes(forward):
+        for batch in batches:
+            features = forward(batch)
+            gradient = torch.autograd.grad(features.sum(), extractor[0].weight)[0]
+            yield features.detach(), gradient.clone()
+
+    batches = torch.randn(5, 10, 1, 16, 16, device=device)
+    graphed = training_forward(extractor, TrainSettings(kernels="cuda-graphs"), device)
+    torch.testing.assert_close([*outcomes(graphed)], [*outcomes(extractor)], rtol=1e-2, atol=1e-2)
+
+
+def test_without_numba_pytorch_does_the_same_work(monkeypatch):
+    model, samples, weights = cnn([1, 16, 16], 3), images(), {"w": torch.ones(2)}
+    plain = change_of_weights(model, samples, kernels="torch", momentum=0, clip=None)
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setattr(choose, "_has_numba", choose._has_numba.__wrapped__)
+    assert torch.equal(change_of_weights(model, samples, momentum=0, clip=None), plain)
+    assert scoring_forward(model.extractor, TrainSettings(), CPU) is model.extractor
+    assert type(choose.model_sums(weights, weights, 0, 1e-3).change["w"]) is torch.Tensor
 
 
 @given(st.floats(1e-6, 1), st.integers(-30, 2), st.integers(1, 10_000))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord
-from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
+from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod
 from flwr.serverapp import strategy as stock
 from flwr.serverapp.strategy import FedAvg
 
@@ -45,6 +45,8 @@ STRATEGIES = {
     "FedMedian": lambda: (DBE(stock.FedMedian()), []),
     "QFedAvg": lambda: (DBE(stock.QFedAvg(0.1)), []),
     "its own start": lambda: (DBE(OwnLoop()), []),
+}
+PRIVATE = {
     "around privacy": lambda: (DBE(fixed(FedAvg())), []),
     "inside privacy": lambda: (fixed(DBE(FedAvg())), []),
     "clients clip": lambda: (
@@ -100,7 +102,7 @@ def test_a_strategys_own_start_runs():
 
 
 def test_the_means_are_weighted_as_the_weights_are():
-    strategy = DBE(fixed(FedAvg(weighted_by_key="one")))
+    strategy = DBE(FedAvg(weighted_by_key="one"))
     run(strategy, LocalGrid(small_app(), 3), 1)
     means = torch.stack([small_model()[:2](small_data(c)[0]).mean(0) for c in range(3)])
     assert strategy.consensus == pytest.approx(means.mean(0).tolist(), abs=1e-6)
@@ -168,14 +170,13 @@ def test_after_a_failed_warm_up_the_first_round_gives_the_consensus(caplog):
     assert offsets(grid)[10].any()
 
 
-def test_privacy_wrappers_get_a_warning_unless_no_mean_is_sent(caplog):
-    grid = LocalGrid(small_app(), 3)
-    run(DBE(fixed(FedAvg()), mean_regularization=False), grid)
-    assert len(grid.sent) == 4
+@pytest.mark.parametrize("name", [*PRIVATE, "local noise"])
+def test_under_differential_privacy_no_mean_leaves_and_the_offsets_train(name):
+    strategy, mods = PRIVATE.get(name, lambda: (DBE(FedAvg()), [LocalDpMod(1, 0.01, 9, 0.1)]))()
+    run(strategy, grid := LocalGrid(small_app(mods), 3))
     assert not any(reply.content.get("dbe") for replies in grid.replies for reply in replies)
-    assert "does not cover" not in caplog.text
-    run(DBE(fixed(FedAvg())), LocalGrid(small_app(), 3), 1)
-    assert "does not cover" in caplog.text
+    assert len(grid.sent) == 4 + (name not in PRIVATE)
+    assert [offset.any() for offset in offsets(grid).values()] == [True] * 3
 
 
 def test_when_it_is_off_clients_keep_and_send_nothing():
@@ -199,6 +200,7 @@ def test_clients_without_dbe_stop_the_run_before_round_one():
     [
         (FedAvg, {}, "an instance"),
         (fixed(DBE(FedAvg())), {}, "already"),
+        (fixed(FedAvg()), {"mean_regularization": True}, "without noise"),
         (FedAvg(), {"kapa": 1}, "Did you mean 'kappa'"),
         (FedAvg(), {"kappa": -1}, "'kappa'.*greater than or equal to 0"),
     ],

@@ -1,7 +1,8 @@
-"""Which of the kernels a model and its settings allow."""
+"""The one way in to the kernels. Without Numba (the extra `fast`), PyTorch does their work."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from fl_debias.algorithms.base import Phase
 from fl_debias.algorithms.dbe import Dbe
 from fl_debias.algorithms.recipe import TrainSettings
+from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel
+from fl_debias.protocol.averaging import ModelSums
 
 if TYPE_CHECKING:
     from clients.local.kernels.descent import Descent
@@ -23,9 +26,7 @@ def training_forward(
 ) -> Forward:
     """It shares the extractor's parameters, and returns float32 features."""
     forward: Forward = extractor
-    if settings.kernels == "compiled":
-        forward = torch.compile(extractor)
-    elif settings.kernels == "cuda-graphs":
+    if settings.kernels == "cuda-graphs":
         forward = partial(_replay, torch.compile(extractor, mode="reduce-overhead"))
     elif _allows_ours(settings, device):
         forward = _with_our_kernels(extractor)
@@ -56,6 +57,19 @@ def plain_descent(phase: Phase, settings: TrainSettings, lr: float) -> "Descent 
     return Descent(layers, dbe, lr, lr * settings.private_rate)
 
 
+def model_sums(before: Tensors, after: Tensors, loss: float, share: float) -> ModelSums:
+    if share >= 0.01 or not _has_numba():  # among fewer clients, loading it would not pay
+        return ModelSums.of(before, after, loss, share)
+    from clients.local.kernels import changes
+
+    return changes.model_sums(before, after, loss, share)
+
+
+@cache
+def _has_numba() -> bool:
+    return find_spec("numba") is not None
+
+
 def _chain(model: SplitModel) -> list[nn.Module]:
     """The layers that have weights, if the model is built like `cnn` and all of them train."""
     if type(model.extractor) is not nn.Sequential or any(map(_is_hooked, model.modules())):
@@ -83,7 +97,8 @@ def _is_laid_out(weight: Tensor) -> bool:
 
 
 def _allows_ours(settings: TrainSettings, device: torch.device) -> bool:
-    return settings.kernels == "auto" and device.type == "cpu" and settings.precision == "float32"
+    is_plain = device.type == "cpu" and settings.precision == "float32"
+    return settings.kernels == "auto" and is_plain and _has_numba()
 
 
 def _replay(graphed: Forward, inputs: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 import copy
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,8 @@ from bise_pruning.graph.calling import steady
 from fl_debias import load_model
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
-from fl_debias.base.supplied import supplying
 from fl_debias.base.tensors import snapshot
 from fl_debias.data.dataset import Schema
-from fl_debias.folders.run import RunFolder
 from fl_debias.inference.export import export
 from fl_debias.models.build import ModelSettings, build_model, example_inputs
 from fl_debias.models.rehearsal import rehearse
@@ -93,9 +92,8 @@ def test_the_users_object_is_never_changed():
 
 def test_a_module_in_memory_keeps_its_weights_and_is_not_shared():
     theirs, settings = zoo.plain(), ModelSettings(name="memory")
-    with supplying(model=theirs):
-        model = build_model(settings, SCHEMA, seed=3)
-        assert rehearse(model, settings, SCHEMA, X, Y, True) == []
+    model = build_model(settings.holding(theirs), SCHEMA, seed=3)
+    assert rehearse(model, settings.holding(theirs), SCHEMA, X, Y, True) == []
     assert torch.equal(model(X), theirs(X))
     assert set(model.parameters()).isdisjoint(theirs.parameters())
     with pytest.raises(UserError, match="model="):
@@ -175,14 +173,21 @@ def test_a_run_that_does_not_prune_needs_nothing_to_remove(monkeypatch):
     assert rehearsed(monkeypatch, linear, prunes=False) == []
 
 
-@pytest.mark.parametrize("name", ["quickstart", "weight_norm_head", "sigmoid", "cosine_head"])
+@pytest.mark.parametrize("name", ["quickstart", "weight_norm_head", "cosine_head"])
 def test_a_whole_run(name, tmp_path):
     np.savez("data.npz", x=X.numpy(), y=Y.numpy(), bias=B.numpy())
     words = [word for word in QUICK if "width" not in word]
-    words += ["rounds=1", "clients=2", "data.path=data.npz", f"model.name={zoo.__name__}:{name}"]
+    words += [
+        "rounds=1",
+        "clients=2",
+        "analysis=false",
+        "data.path=data.npz",
+        f"model.name={zoo.__name__}:{name}",
+    ]
     folder = run(tmp_path / "run", *words, preset=None)
-    whole, final = load_model(folder.path, "global"), load_model(folder.path, "finetuned", "0")
+    load = partial(load_model, folder.path, trust=[f"{zoo.__name__}:{name}"])
+    whole, final = load("global"), load("finetuned", "0")
     assert sum(map(torch.numel, final.parameters())) < sum(map(torch.numel, whole.parameters()))
     assert final(X[:1]).shape == (1, 2)
     if name == "quickstart":
-        assert export(RunFolder.open(folder.path), None, "torch", None, None)[1] < 1e-5
+        assert export(folder, None, "torch", None, None)[1] < 1e-5

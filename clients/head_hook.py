@@ -1,17 +1,18 @@
 """Reach the input of a model's last linear layer through hooks, leaving the model as it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bise_pruning.graph.calling import candidates, device_of, logits_of, map_inputs
+from bise_pruning.graph.calling import device_of, evaluating, logits_of, map_inputs
+from bise_pruning.graph.endings import ending_in
 from fl_debias.base.errors import UserError
 
-_NO_HEAD = "The model must end in an nn.Linear that yields its logits, with no softmax."
+_NO_HEAD = "The model must end in an nn.Linear that yields its logits."
 
 
 class HeadHook(ABC):
@@ -24,16 +25,19 @@ class HeadHook(ABC):
         if earlier := self.of(model):  # a simulation's worker may keep one model for many clients
             earlier.remove(model)
         self.head: nn.Linear | None = None
+        self.name: str | None = None  # the head's
+        self.was_bypassed = False  # a layer ran while the head was not known
         self._searching = False
         self._read: list[Tensor] | None = None
         self._handles = [
-            model.register_forward_pre_hook(self._find, with_kwargs=True),
-            *(
-                layer.register_forward_pre_hook(self._enter, with_kwargs=True)
-                for layer in self.layers
-            ),
+            layer.register_forward_pre_hook(self._enter, with_kwargs=True)
+            for layer in self.layers
+            if layer is not model
         ]
-        vars(model)["_head_hook"] = self
+        # A hook on the model would miss a direct call of model.forward.
+        forward = update_wrapper(partial(self._forward, model, model.forward), model.forward)
+        self._own = {name: own for name, own in vars(model).items() if name == "forward"}
+        vars(model).update(_head_hook=self, forward=forward)
 
     @staticmethod
     def of(model: nn.Module) -> "HeadHook | None":
@@ -42,7 +46,16 @@ class HeadHook(ABC):
     def remove(self, model: nn.Module) -> None:
         for handle in self._handles:
             handle.remove()
-        vars(model).pop("_head_hook", None)
+        del vars(model)["_head_hook"], vars(model)["forward"]
+        vars(model).update(self._own)
+
+    def settle(self, model: nn.Module, name: str | None) -> None:
+        """Take the layer of this name as the head."""
+        head = None if name is None else dict(model.named_modules()).get(name)
+        if not isinstance(head, nn.Linear):
+            raise UserError(_NO_HEAD)
+        self.found(head)
+        self.head, self.name = head, name
 
     @abstractmethod
     def found(self, head: nn.Linear) -> None:
@@ -56,7 +69,7 @@ class HeadHook(ABC):
         """The features and the labels of all of `batches`, on the CPU."""
         features: list[Tensor] = []
         self._read, labels = features, []
-        with _evaluating(model):
+        with evaluating(model):
             for batch in batches:
                 if not isinstance(batch, tuple | list) or len(batch) < 2:
                     raise UserError(
@@ -72,45 +85,23 @@ class HeadHook(ABC):
         self, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
     ) -> tuple[tuple[Tensor], dict[str, Tensor]] | None:
         if layer is not self.head:
+            self.was_bypassed |= self.head is None and not self._searching
             return None
         features = args[0] if args else kwargs["input"]
         if self._read is not None:
             self._read.append(features.flatten(0, -2).to("cpu", torch.float32, copy=True))
         return (self.shifted(features),), {}
 
-    def _find(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.head is not None or self._searching:
-            return
-        outputs: dict[nn.Linear, Tensor] = {}
-
-        def keep(layer: Any, _: Any, output: Tensor) -> None:
-            outputs[layer] = output.flatten().clone()
-
-        handles = [layer.register_forward_hook(keep) for layer in self.layers]
-        self._searching = True
-        try:
-            with _evaluating(model):
-                logits = candidates(model(*args, **kwargs))[0].flatten()
-        finally:
-            self._searching = False
-            for handle in handles:
-                handle.remove()
-        for layer, output in reversed(outputs.items()):
-            if torch.equal(output.to(logits).nan_to_num(), logits.nan_to_num()):
-                self.found(layer)
-                self.head = layer
-                return
-        raise UserError(_NO_HEAD)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Calls that move no running statistics, and leave each layer in the mode it had."""
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+    def _forward(
+        self, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.head is None and not self._searching:
+            self._searching = True
+            try:
+                ending = ending_in(model, partial(model, *args, **kwargs), stays=True)
+            finally:
+                self._searching = False
+            self.settle(model, ending.layer)
+        if model is self.head and (shifted := self._enter(model, args, kwargs)):
+            args, kwargs = shifted
+        return forward(*args, **kwargs)
