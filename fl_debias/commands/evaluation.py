@@ -12,6 +12,7 @@ from fl_debias.commands import runs
 from fl_debias.config.model import Config
 from fl_debias.config.resolve import resolve
 from fl_debias.data.inputs.joined import COLUMNS
+from fl_debias.data.own.known import as_trained
 from fl_debias.data.settings import OWN
 from fl_debias.debiasing.stages import GIVEN
 from fl_debias.folders.run import Lent, RunFolder
@@ -32,6 +33,7 @@ _NO_TRAINING: Flat = {
     "partition.min_size": 1,
     **dict.fromkeys(("analysis", "dbe.enabled", "bise.enabled"), False),
 }
+_AS_HELD: Flat = {"data.as_held": True, "data.pixels": "unit"}
 _OF_THE_OLD_ROWS = {"path", "in_memory", "cache", "holdout", "split", "share", "sheet", "encoding"}
 _OPTIONAL_ROLES = "data.client", "data.group", "data.audit"
 
@@ -55,7 +57,7 @@ def start(
     elif source and (source.exists() or ":" not in source.name):
         trained = read_export(source, lent)
     else:
-        config = _config({}, overrides | {"model.name": str(source or "memory")}, lent)
+        config = _config(_AS_HELD, overrides | {"model.name": str(source or "memory")}, lent)
         return runs.launch(runs.create(config, out, console), console)
 
     config, notes = _checked(trained, overrides, lent)
@@ -77,12 +79,13 @@ def _checked(trained: Trained, overrides: Flat, lent: Lent) -> tuple[Config, lis
 
 def _kept(trained: Trained, is_in_memory: bool) -> Flat:
     """What makes new rows be read as those that the model was trained on."""
-    schema, data = trained.saved.schema, trained.data
+    schema = trained.saved.schema
+    table = schema.encoding.get("parts", {}).get(COLUMNS, schema.encoding)
+    data = as_trained(trained.data, table)
     kept = dict(flatten(data.model_dump(mode="json", exclude=_OF_THE_OLD_ROWS), "data."))
     if is_in_memory and data.form == "datasets":
         kept["data.name"] = "datasets"
     kept |= flatten(trained.saved.settings.model_dump(), "model.")
-    table = schema.encoding.get("parts", {}).get(COLUMNS, schema.encoding)
     if columns := [*table.get("numeric", ()), *table.get("categorical", ())]:
         kept |= {f"data.{sort}": list(table[sort]) for sort in ("numeric", "categorical")}
         kept |= {"data.features": columns, "data.bias_as_feature": True, "data.ignore": []}

@@ -271,7 +271,7 @@ class RunFolder:
                 if path.stem not in kept:
                     path.unlink()
         for phase in self.checkpoints.glob("*"):
-            if phase.name not in (*TRAINING_PHASES, "centre", *["clusters"] * keep_global):
+            if phase.name not in (*TRAINING_PHASES, "centre", "head", *["clusters"] * keep_global):
                 shutil.rmtree(phase)
         MetricsLog(self.metrics_file).keep(TRAINING_PHASES)
         return target

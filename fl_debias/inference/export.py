@@ -25,7 +25,7 @@ _BIASES = "biases"
 
 
 class Standalone(nn.Module):
-    """From named inputs to named outputs, of which the first is what `load_model`'s gives."""
+    """From named inputs to named outputs."""
 
     def __init__(self, trained: Trained) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Standalone(nn.Module):
         logits = self.network(self.front(inputs), *biases)
         values, answers = self.decision(logits, *biases)
         if not self.has_risks:
-            return {"prediction": values}
+            return {"prediction": answers}
         return {"logits": logits, "probabilities": values, "prediction": answers}
 
 
@@ -62,7 +62,8 @@ class _AsLoaded(Standalone):
     """Where the caller prepares the inputs, a program is called as `load_model`'s module is."""
 
     def forward(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
-        return _first(super().forward(dict(zip(self.inputs, inputs, strict=True))))
+        outputs = super().forward(dict(zip(self.inputs, inputs, strict=True)))
+        return outputs["logits"] if self.has_risks else outputs["prediction"][:, None]
 
 
 def export(
@@ -103,7 +104,7 @@ def export(
             why = failure(cause).partition("\n")[0]
             raise UserError(f"PyTorch cannot export this model: {why}") from cause
         pairs = list(zip(actual, expected.values(), strict=False))[:2]
-        if not (error := max(difference(*pair) for pair in pairs)) <= TOLERANCE:
+        if not (error := max(difference(a.view_as(b), b) for a, b in pairs)) <= TOLERANCE:
             raise RunError(f"The exported model differs from the original by {error:.1e}.")
         storage.write_bytes(out, draft.read_bytes())
     return out, error
@@ -125,7 +126,3 @@ def _write_program(
 
 def _traced(model: nn.Module, example: tuple[Any, ...], free: Any) -> torch.export.ExportedProgram:
     return torch.export.export(model, example, dynamic_shapes=free, strict=False)
-
-
-def _first(outputs: Tensors) -> Tensor:
-    return next(iter(outputs.values()))

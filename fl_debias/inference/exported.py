@@ -56,8 +56,10 @@ def read_export(path: Path, lent: Lent) -> Trained:
             raise storage.newer_format(path, fields["format"])
         saved = SavedModel.of(fields, weights, lent.model)
         lent.require_trusted({"model.name": saved.settings.name}, path)
-        # The file lacks the weights that no answer depends on.
-        saved = replace(saved, weights=saved.skeleton().state_dict() | weights)
+        # The file lacks the weights that no answer depends on, and has constants beside them.
+        usual = saved.skeleton().state_dict()
+        weights = {name: own for name, own in weights.items() if name in (*usual, "offsets")}
+        saved = replace(saved, weights=usual | weights)
         trained = Trained(saved, saved.build(), DataSettings(**fields["data"])).checked()
         if not difference(trained.probe(), torch.tensor(fields["probe"])) <= 10 * TOLERANCE:
             raise UserError(f"{path} was changed after it was exported. Export it again.")

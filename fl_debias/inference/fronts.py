@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.backbones import networks
-from fl_debias.data.backbones.backbone import Backbone
+from fl_debias.data.backbones.backbone import OPENED, Backbone
 from fl_debias.data.dataset import Schema
 from fl_debias.data.inputs.joined import COLUMNS, MAIN
 from fl_debias.data.inputs.tabular import SLOTS, coded_numbers, is_hashed
+from fl_debias.data.own.features import categories_of
+from fl_debias.data.own.known import as_trained
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables import typed
 from fl_debias.data.tables.cells import MARKERS, Cells, for_column
@@ -126,7 +128,7 @@ class Columns(Front):
         return torch.cat([part.float() for part in parts], 1)
 
     def _codes_for_missing(self, key: str) -> list[float]:
-        codes = *for_column(self.data.missing, key), *self.encoding.get("readings", {}).get(key, ())
+        codes = for_column(as_trained(self.data, self.encoding).missing, key)
         return [float(code) for code in codes if re.fullmatch(r"-?\d+(\.\d+)?", code)]
 
     def _patterns(self, key: str) -> list[str]:
@@ -134,9 +136,9 @@ class Columns(Front):
         known = self.encoding["categorical"][key]
         texts = list(dict.fromkeys([*known, *_SPELLINGS, *for_column(self.data.missing, key)]))
         table = typed.from_columns(Path(key), [(key, np.array(texts, object))], len(texts))
-        cells = Cells(table, key, self.data)
+        read = categories_of(Cells(table, key, self.data))
         spellings: dict[str, list[str]] = {name: [] for name in known}
-        for text, name in zip(texts, np.array(cells.keys())[cells.codes], strict=True):
+        for text, name in zip(texts, np.array(read.names)[read.codes], strict=True):
             spellings.get(name, []).append(_pattern(text))
         return [rf"(?i)\s*({'|'.join(own or [_pattern(n)])})\s*" for n, own in spellings.items()]
 
@@ -154,15 +156,14 @@ class Pretrained(Front):
         super().__init__(encoding, data)
         self.backbone = Backbone.of(encoding)
         self.name = "tokens" if self.backbone.reads_texts else "pixels"
-        self.frozen = nn.Identity() if encoding.get("is_open") else self.backbone.network()
+        self.frozen = nn.Identity() if OPENED in encoding else self.backbone.network()
 
     @property
     def inputs(self) -> dict[str, Json]:
         if not self.backbone.reads_texts:
             return {self.name: {"how": "RGB images of any size, as [rows, height, width, 3]"}}
-        how = "[rows, pieces, tokens]: each text in pieces of at most `length`, filled up with -1"
-        tokenizer = networks.tokenizer_of(self.backbone.files).backend_tokenizer.to_str()
-        return {self.name: {"how": how, "length": self.backbone.size, "tokenizer": tokenizer}}
+        how = "[rows, pieces, tokens]: each text in pieces of at most `piece` tokens, padded"
+        return {self.name: {"how": how} | self.backbone.preparation()}
 
     def example(self, rows: int) -> Tensors:
         generator = torch.Generator().manual_seed(0)

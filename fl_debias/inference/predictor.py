@@ -2,6 +2,7 @@
 
 import csv
 import io
+import tempfile
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from torch import nn
 
 from bise_pruning.samples.indexed import Samples
 from fl_debias.base.console import spreadsheet_text
+from fl_debias.base.devices import pick_device
+from fl_debias.data.backbones.backbone import OPENED
 from fl_debias.data.dataset import Array
+from fl_debias.data.inputs.frozen import compute_features
 from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.inference.biases import bias_codes
 from fl_debias.inference.sources import Reader
@@ -73,15 +77,19 @@ class Predictor:
         for each row, or a dict of those by bias. Other stages take no notice of it.
         """
         trained, schema = self._trained, self._trained.saved.schema
-        reader = Reader(schema.encoding, trained.data)
-        inputs, rows = reader.read(source)
-        names = [str(row + 1) for row in range(rows)] if isinstance(rows, int) else rows
-        unlabelled = torch.zeros(len(names), dtype=torch.long)
-        codes = unlabelled[:, None]
-        if isinstance(self.model, ThresholdedModel):
-            codes = bias_codes(reader.table, biases, len(names), schema, trained.data)
-        samples = Samples(inputs.encoder(schema.encoding), unlabelled, codes)
-        with torch.no_grad():
+        with tempfile.TemporaryDirectory() as scratch, torch.no_grad():  # no features stay behind
+            reader = Reader(
+                schema.encoding, trained.data.model_copy(update={"cache": Path(scratch)})
+            )
+            inputs, rows = reader.read(source)
+            names = [str(row + 1) for row in range(rows)] if isinstance(rows, int) else rows
+            unlabelled = torch.zeros(len(names), dtype=torch.long)
+            codes = unlabelled[:, None]
+            if isinstance(self.model, ThresholdedModel):
+                codes = bias_codes(reader.table, biases, len(names), schema, trained.data)
+            if OPENED not in schema.encoding:
+                compute_features(inputs, schema.encoding, [*range(len(names))], pick_device("auto"))
+            samples = Samples(inputs.encoder(schema.encoding), unlabelled, codes)
             logits = logits_from(self.model, self.model.features(samples), codes)
             values, answers = trained.decision(logits, codes)
         for note in reader.notes:

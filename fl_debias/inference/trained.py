@@ -21,7 +21,9 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean, nest
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors, section, snapshot
+from fl_debias.data.backbones.backbone import OPENED, Backbone
 from fl_debias.data.dataset import Column
+from fl_debias.data.own.labels import as_given
 from fl_debias.data.settings import DataSettings
 from fl_debias.debiasing.stages import stored_stages
 from fl_debias.folders.run import Lent, RunFolder
@@ -70,7 +72,7 @@ class Trained:
         """Or the labels' names; as the user gave them."""
         schema = self.saved.schema
         if schema.task.reads == "names":
-            return schema.labels
+            return as_given(schema.labels, schema.target.get("type", "str"))
         return schema.task.questions
 
     @torch.no_grad()
@@ -104,10 +106,13 @@ def load_model(
     """
     folder = RunFolder.open(Path(run), Lent.of(None, model, trust))
     trained = Trained.of(folder, stage, client)
-    to_users_unit(trained.network, trained.saved.schema.task)
-    if not trained.saved.schema.encoding.get("given"):
-        vars(trained.network)[_ENCODED_BY] = str(folder.origin)
-    return trained.network
+    network, encoding = trained.network, trained.saved.schema.encoding
+    to_users_unit(network, trained.saved.schema.task)
+    if "backbone" in encoding and OPENED not in encoding:
+        network.extractor = nn.Sequential(Backbone.of(encoding).network(), network.extractor)
+    elif not encoding.get("given"):
+        vars(network)[_ENCODED_BY] = str(folder.origin)
+    return network.eval()
 
 
 def encoding_run(model: nn.Module | None) -> str | None:

@@ -67,6 +67,7 @@ def _new_files(run: OldRun) -> dict[str, bytes]:
         run.settings, run.state = settings.upgraded(run.settings)
         _unwrap_compiled(run)
         _mark_shared(run)
+        _finish_central_search(run)
         for name in ("results", "sites"):
             if importlib.util.find_spec(module := f"fl_debias.migration.{name}"):
                 importlib.import_module(module).upgrade(run)
@@ -99,6 +100,15 @@ def _mark_shared(run: OldRun) -> None:
     for name in run.names("models/*.json"):
         if result := run.json(name.replace("models", "results", 1)):
             (run.json(name) or {})["is_shared"] = "test" in result["counts"]
+
+
+def _finish_central_search(run: OldRun) -> None:
+    """Its one checkpoint held the mask. It becomes the last round's, with logits that give it."""
+    name = "checkpoints/search/{:07}.safetensors"
+    if run.settings.get("bise.where") == "central" and run.names(name.format(1)):
+        rounds = run.settings.get("bise.steps") or run.settings["bise.epochs"]
+        mask = run.tensors(name.format(1))[0]["mask"]
+        run.put_tensors(name.format(rounds), {"logits": mask * 2.0 - 1}, {})
 
 
 def _inside(folder: Path, name: str | Path) -> Path:

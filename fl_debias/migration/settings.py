@@ -25,6 +25,7 @@ ADDED: Flat = {
     "bise.finetune.group_lr": 1.0,
     "bise.finetune.server_momentum": 0.0,
     "model.init": "default",
+    "model.unfreeze": 0,
     "bise.probe_momentum": 0.0,
     "bise.probe_weight_decay": 0.0,
     **dict.fromkeys(("bise.max_rows", "bise.sparsity", "bise.mac_sparsity")),
