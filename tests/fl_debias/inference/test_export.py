@@ -34,8 +34,8 @@ def patients(rows=900, seed=0):
     ).assign(ill=(risk > 0).astype(int), old=(age > 60).astype(int), days=(40 + risk).round(2))
 
 
-def trained(data, **settings):
-    return fl_debias.run(data=data, settings=BRIEF | settings, out="run", progress=False)
+def trained(rows, **settings):
+    return fl_debias.run(data=rows, settings=BRIEF | settings, out="run", progress=False)
 
 
 def require_same(run, source, *paths, **which):
