@@ -168,7 +168,7 @@ def test_recode_rewrites_one_simulated_clients_rows():
     recode = "north@chol*40,north@label:1=0,north@label:2=1"
     read = Read(table, client="site", recode=recode)
     assert (set(read.numeric["chol"]), *read.dataset.labels.codes[:4]) == ({200}, 0, 1, 1, 0)
-    with pytest.raises(UserError, match="needs the column that data.client names, site"):
+    with pytest.raises(UserError, match=r"needs the column that data\.client names, site"):
         read.known(table.drop(columns="site"))
     with pytest.raises(UserError, match="no client is 'nord'"):
         Read(table, client="site", recode="nord@chol*40")
