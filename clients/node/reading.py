@@ -23,7 +23,7 @@ class Reading:
         self.node, self.settings = node, (config.data, config.seed)
         self.stamp = _stamp(node)  # first, so that a change during the reading shows next time
         self.shard = _read(config, node)
-        for note in self.shard.dataset.notes:  # they may quote data
+        for note in self.shard.dataset.notes:  # a run that is refused leaves no report
             log.info("%s", note)
 
     def is_current(self, config: Config, node: NodeConfig) -> bool:
@@ -37,18 +37,20 @@ class Reading:
             return
         # Hashing the files can take minutes, so it is done only if they were touched.
         content = stored["content"] if stored.get("stamp") == self.stamp else self._content
-        now = {"digest": self._digest, "content": content, "stamp": self.stamp}
+        now = {"digest": self.digest, "content": content, "stamp": self.stamp}
         if any(stored.get(key, now[key]) != now[key] for key in ("digest", "content")):
             raise UserError("its data has changed since this run began. Put it back.")
         if stored != now:
             storage.write_json(path, now)
 
     @cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         """Of the rows' labels, biases and splits."""
         digest, shard = hashlib.sha256(), self.shard
         for column in (shard.dataset.labels, *shard.dataset.biases.values()):
             digest.update(json.dumps(column.names).encode() + column.codes.astype("<i8").tobytes())
+        if targets := shard.dataset.targets:
+            digest.update(targets.values.astype("<f8").tobytes())
         for rows in (shard.train, shard.validation, shard.test):
             digest.update(rows.astype("<i8").tobytes() + b"|")
         return digest.hexdigest()

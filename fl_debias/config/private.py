@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from fl_debias.base.errors import UserError
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
+from fl_debias.data.settings import LISTED
 from fl_debias.debiasing.stages import later_stages
 
 _DEFAULTS: Flat = {
     "analysis": False,
+    "data.parsing.row_by_row": True,
     # Adam's steps do not grow with the noise, so one rate suits any epsilon and any amount of data.
     "train.optimizer": "adam",
     "train.lr": 0.005,
@@ -87,6 +89,10 @@ def _obstacles(config: Config) -> Iterator[tuple[bool, str]]:
         f"is too small to release anything with privacy.delta={privacy.delta:g}. Raise it.",
     )
     yield data.splitting != "independent", "needs data.splitting=independent."
+    yield (
+        data.parsing.finds_missing and not data.parsing.row_by_row and data.name in LISTED,
+        "needs each row to be read on its own. Start a new run.",
+    )
     yield data.all_test, "does not cover `evaluate`, where every row is in two splits."
     for stage in later_stages(bise if config.debiases else None, config.thresholds):
         yield (

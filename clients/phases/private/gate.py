@@ -12,6 +12,7 @@ from clients.node.memory import is_out_of_memory
 from clients.phases import secure
 from clients.phases.private import noise
 from clients.phases.private.replies import Replies
+from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.tensors import Tensors
 from fl_debias.config.private import require_private_form
@@ -50,7 +51,9 @@ def release(
     if order.masking and not order.masking.clients:  # the work is done, and nothing is sent
         bounded(client, request, handler)
         return Noised(request.parts(client.run.schema))
-    (ledger := client.account_file.parent).mkdir(parents=True, exist_ok=True)
+    if not (ledger := client.account_file.parent).exists():
+        ledger.mkdir(parents=True, exist_ok=True)
+        storage.sync([ledger.parent])
     with FileLock(ledger / ".lock"):  # or two runs at once could each spend what is left
         return _charged(client, request, handler, digest, _makers(client, order, request))
 

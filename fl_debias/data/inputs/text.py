@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from fl_debias.base.errors import UserError
-from fl_debias.base.imports import import_extra
 from fl_debias.base.storage import Json
+from fl_debias.data.backbones.networks import quiet_transformers
 from fl_debias.data.dataset import Array, Fetch
 from fl_debias.data.inputs.aggregates import commonest
 from fl_debias.data.settings import DataSettings
@@ -51,7 +51,7 @@ def _word() -> re.Pattern[str]:
 @cache
 def load_tokenizer(name: str) -> Any:
     try:
-        return import_extra("transformers", "text").AutoTokenizer.from_pretrained(name)
+        return quiet_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the tokenizer '{name}': {error}") from error
 
