@@ -28,7 +28,8 @@ def _stored(_isolated):
 
 
 def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("[!.]*.*")}
+    files = filter(Path.is_file, Path(folder).rglob("[!.]*"))
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 def test_every_model_predicts_the_same():
@@ -61,9 +62,10 @@ def test_a_finished_run_is_reported_and_extended(name):
 def test_an_interrupted_upgrade_loses_nothing(monkeypatch, writes):
     before, whole = contents("table"), RunFolder.open(Path(shutil.copytree("table", "whole")))
     write, left = storage.write_bytes, iter(range(writes, -1, -1))
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(storage, "write_bytes", lambda *args: 1 / next(left) and write(*args))
+    monkeypatch.setattr(storage, "write_bytes", lambda *args: 1 / next(left) and write(*args))
+    with pytest.raises(ZeroDivisionError):
         RunFolder.open(Path("table"))
+    monkeypatch.setattr(storage, "write_bytes", write)
     assert contents(RunFolder.open(Path("table")).path) == contents(whole.path)
     after = contents("table") | contents("table/format-1")
     assert {name: after[name] for name in before} == before
