@@ -33,7 +33,3 @@ class _Operator:
             briefing = replace(briefing, config=briefing.config | {"privacy": {}})
             self._client = Client(Run(briefing, self._root / name), name, self.shard)
         return self._client
-
-
-def Operator(*_: object) -> None:
-    return None

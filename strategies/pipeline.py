@@ -51,7 +51,7 @@ def run_experiment(
     config = session.config
     torch.set_num_threads(config.threads)
     folder.set_status("running")
-    (private.meet if config.privacy.is_private else startup.meet)(session)
+    startup.meet(session)
     features.compute(session)
     (_evaluate if config.data.all_test else _make_every_stage)(session)
 

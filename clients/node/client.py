@@ -31,6 +31,7 @@ from fl_debias.privacy_checks import require_rows_apart
 from fl_debias.protocol.envelopes import Briefing
 from fl_debias.protocol.privacy import FEWEST
 from fl_debias.protocol.private.account import Account
+from fl_debias.startup.rows import encoded, usable
 
 
 class Run:
@@ -68,13 +69,16 @@ class Client:
 
     def __init__(self, run: Run, name: str, shard: Shard) -> None:
         self.run, self.config, self.name, self.shard = run, run.config, name, shard
+        if run.briefing.agreed:
+            self.shard = usable(shard, run.schema, self.config.privacy.is_private, self.config.seed)
         self.folder = run.state_root / file_name(name)
         self.store = Store(self.folder)
         self._features: dict[str, list[Tensor]] = {}  # by the digest of a model
 
     @cached_property
     def data(self) -> ClientData:
-        data, schema, device = self.shard.encode(self.run.schema), self.run.schema, self.run.device
+        schema, device = self.run.schema, self.run.device
+        data = encoded(self.shard, schema, self.name)
         if device.type == "cpu" or not resident_bytes(len(self.shard.dataset), schema):
             return data
         splits = "train", "validation", "test"

@@ -10,7 +10,7 @@ from clients.node.client import Client
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors
-from fl_debias.protocol.startup import GroupSums
+from fl_debias.protocol.identifier import GroupSums
 
 _STAND_IN = "inferred-bias.safetensors"
 # Even a client with a small share needs a batch in which to measure mutual information.

@@ -6,8 +6,7 @@ from clients.node.client import Client
 from clients.phases.groups import SMALLEST_BATCH, Groups, keep_stand_in  # noqa: F401
 from fl_debias.base.tensors import snapshot
 from fl_debias.protocol.averaging import ModelSums
-from fl_debias.protocol.identifier import InferBias, TrainIdentifier
-from fl_debias.protocol.startup import GroupSums
+from fl_debias.protocol.identifier import GroupSums, InferBias, TrainIdentifier
 
 
 def train(client: Client, request: TrainIdentifier) -> ModelSums:

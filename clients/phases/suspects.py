@@ -9,7 +9,7 @@ from clients.phases.groups import keep_stand_in
 from fl_debias.base import storage
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Array
-from fl_debias.protocol.startup import GroupSums
+from fl_debias.protocol.identifier import GroupSums
 from fl_debias.protocol.suspects import (
     CLUSTERS,
     Cluster,
@@ -19,6 +19,7 @@ from fl_debias.protocol.suspects import (
     Examine,
     TakeAsBias,
 )
+from fl_debias.startup.rows import candidate_codes
 
 EXAMPLES_FILE = "clusters.json"  # for the site's own report: each cluster's most typical rows
 _FEWEST_PEOPLE = 5  # the total of fewer would come close to one person's features
@@ -96,7 +97,7 @@ def _one_each(client: Client, rows: Array) -> Tensor:
 def _attributes(client: Client, request: Clustering) -> Tensors:
     """Each one's value in the training rows, and then in the validation rows."""
     schema, rows = client.run.schema, _rows(client)
-    found = dict(zip(schema.candidates, client.shard.candidates(schema, rows).T, strict=True))
+    found = dict(zip(schema.candidates, candidate_codes(client.shard, schema, rows).T, strict=True))
     if len(request.centres):
         features = torch.cat(client.features_under(request.untrained)).double()
         distances, found[CLUSTERS] = torch.cdist(features, request.centres).min(1)

@@ -1,13 +1,12 @@
 """A client's part in the warm-up and in each round of training."""
 
 import time
-from collections.abc import Callable
 
+from clients.local.kernels.choose import model_sums
 from clients.local.learner import Learner
 from clients.node.client import Client
 from clients.phases.scoring import score_round
 from fl_debias.base import storage
-from fl_debias.protocol.averaging import ModelSums
 from fl_debias.protocol.envelopes import pack, unpack
 from fl_debias.protocol.training import (
     ClientUpdate,
@@ -48,11 +47,8 @@ def train(client: Client, request: Train) -> TrainSums:
     if request.keeps_update:
         _keep(client, ClientUpdate(shared, reports))
     share = len(client.data.train) / request.rows
-    sums_of: Callable[..., ModelSums] = ModelSums.of
-    if share < 0.01:  # among so many clients, loading Numba pays
-        from clients.local.kernels.changes import model_sums as sums_of
     return TrainSums(
-        sums_of(request.shared, shared, loss, share),
+        model_sums(request.shared, shared, loss, share),
         ReportSums.of(reports, request.reports, share),
         scores.test,
         scores.personal,

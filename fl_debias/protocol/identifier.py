@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.averaging import ModelSums
-from fl_debias.protocol.requests import Request, Sizes, require_share
-from fl_debias.protocol.startup import CountGroups, GroupSums
-from fl_debias.protocol.sums import zeros
+from fl_debias.protocol.requests import BadReply, Request, Sizes, require_share
+from fl_debias.protocol.sums import Counts, Sum, zeros
 
 
 @dataclass(frozen=True)
 class TrainIdentifier(Request[ModelSums]):
+    """The change of a model in one plain pass over the training rows."""
+
     round: int
     model: Tensors
     rows: int  # of all the clients asked
@@ -24,8 +25,23 @@ class TrainIdentifier(Request[ModelSums]):
 
 
 @dataclass(frozen=True)
-class InferBias(CountGroups):
-    """Keep the identifier's predictions as bias labels, and count them."""
+class GroupSums(Sum):
+    train: Counts  # rows by label and by what stands in for the bias
+
+
+class CountStandIns(Request[GroupSums]):
+    """The client keeps something in place of bias labels, and counts it."""
+
+    category = "query"
+
+    def check(self, sums: GroupSums, sizes: Sizes) -> None:
+        if sums.train.min() < 0 or sums.train.max() > sizes.train:
+            raise BadReply("its group counts are impossible.")
+
+
+@dataclass(frozen=True)
+class InferBias(CountStandIns):
+    """The training rows by label and by a briefly trained model's answer."""
 
     model: Tensors
 

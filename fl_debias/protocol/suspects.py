@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
+from fl_debias.protocol.identifier import CountStandIns, GroupSums
 from fl_debias.protocol.requests import BadReply, Request, Sizes
-from fl_debias.protocol.startup import GroupSums
 from fl_debias.protocol.sums import Counts, Numbers, Sum, zeros
 
 CLUSTERS = "(clusters)"  # as an attribute
@@ -73,7 +73,7 @@ class Examine(Clustering, Request[Evidence]):
 
 
 @dataclass(frozen=True)
-class TakeAsBias(Clustering, Request[GroupSums]):
+class TakeAsBias(Clustering, CountStandIns):
     """The training rows by label and by the shortcut that was found."""
 
     attribute: str
@@ -85,7 +85,3 @@ class TakeAsBias(Clustering, Request[GroupSums]):
 
     def layout(self, schema: Schema) -> GroupSums:
         return GroupSums(zeros(schema.group_shape[0], self.values(schema)))
-
-    def check(self, sums: GroupSums, sizes: Sizes) -> None:
-        if sums.train.min() < 0 or sums.train.max() > sizes.train:
-            raise BadReply("its group counts are impossible.")

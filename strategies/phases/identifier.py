@@ -8,23 +8,27 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.tensors import snapshot
 from fl_debias.folders.checkpoints import Checkpoint
 from fl_debias.models.split import SplitModel
-from fl_debias.protocol.identifier import InferBias, TrainIdentifier
-from fl_debias.protocol.requests import Request
-from fl_debias.protocol.startup import CountGroups, GroupSums
+from fl_debias.protocol.identifier import CountStandIns, InferBias, TrainIdentifier
+from fl_debias.protocol.startup import CountGroups
 from strategies.operator import operator_federation
 from strategies.session import Session
 
 
 def settle_groups(session: Session) -> None:
     config, schema = session.config, session.federation.schema
-    counting: Request[GroupSums] = CountGroups()
-    if config.infers_bias:
-        count_stand_ins(session, counting := InferBias(snapshot(_train_identifier(session))))
+    inferring = InferBias(snapshot(_train_identifier(session))) if config.infers_bias else None
+    if inferring:
+        count_stand_ins(session, inferring)
     if config.bise.where == "central":
         session.operator = own = copy.copy(session)
         own.federation = operator_federation(session.folder, schema)
-        sums, own.debiasers = own.federation.total(counting, [*own.federation.sizes], "Counting")
-        own.counts = sums.train
+        own.members = own.debiasers = list(own.federation.sizes)
+        own.late = []
+        if inferring:
+            count_stand_ins(own, inferring)
+        else:
+            counting = CountGroups(answers=schema.task.outputs)
+            own.counts = own.federation.estimate(counting, own.members, "Counting").sums["rows"]
     if schema.by_site:
         for own in filter(None, (session, session.operator)):
             own.counts = own.counts[..., None]
@@ -36,8 +40,7 @@ def settle_groups(session: Session) -> None:
         raise UserError(f"{error} To train without BISE, set bise.enabled=false.") from error
 
 
-def count_stand_ins(session: Session, request: Request[GroupSums]) -> None:
-    """The request has each client keep something in place of bias labels."""
+def count_stand_ins(session: Session, request: CountStandIns) -> None:
     sums, session.debiasers = session.federation.total(request, session.members, "Counting")
     session.counts = sums.train
     if session.late:  # they need the labels to calibrate, but are not counted
