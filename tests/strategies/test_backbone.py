@@ -1,0 +1,102 @@
+"""Whole runs on a tiny pretrained model: frozen, unfrozen and cut."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fl_debias
+from fl_debias.base import storage
+from fl_debias.base.errors import UserError
+from fl_debias.data.backbones.backbone import Backbone
+from tests.support.backbones import tiny_text, tiny_vision
+
+SEARCH = {"bise.mac_sparsity": 0.3, "bise.steps": 4, "bise.batch_size": 16}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """Red and blue images, and texts of a and z, at three sites; with a model for each."""
+    home, rng = tmp_path_factory.mktemp("backbone"), np.random.default_rng(0)
+    lines = ["image,text,label,site,ward"]
+    for row in range(90):
+        label = row % 2
+        pixels = rng.integers(0, 120, (70, 80, 3), np.uint8)
+        pixels[..., 2 * label] += 120
+        Image.fromarray(pixels).save(home / f"{row}.png")
+        text = " ".join(rng.choice(list(("aaab", "zzzy")[label]), 5 + row % 40))
+        lines.append(f"{row}.png,{text} {row},{label},s{row % 3},{label ^ (row % 5 == 0)}")
+    (home / "list.csv").write_text("\n".join(lines))
+    tiny_vision(home / "image")
+    tiny_text(home / "text")
+    return home
+
+
+def run(home, out, form="image", **more):
+    settings = {f"data.{form}": form, "data.client": "site", "data.cache": home / "cache"}
+    settings |= {"model.pretrained": str(home / form), "engine": "inline", "analysis": False}
+    if form == "text":
+        settings["data.ignore"] = "image" if "data.bias" in more else "image,ward"
+    return fl_debias.run(data=home / "list.csv", settings=settings | more, out=out, progress=False)
+
+
+def stored(result, stage="global"):
+    return storage.read_tensors(result.path / "models" / f"{stage}.safetensors")[0]
+
+
+def accuracy(result, home, stage=None):
+    labels = np.array(result.predict(home / "list.csv", stage).labels, int)
+    return (labels == np.arange(90) % 2).mean()
+
+
+@pytest.mark.parametrize("form", ["image", "text"])
+def test_a_head_learns_from_features_that_a_second_run_reuses(home, tmp_path, form, monkeypatch):
+    result = run(home, tmp_path / "first", form)
+    assert accuracy(result, home) > 0.95
+    assert not any("network" in name for name in stored(result))
+    head = sum(weight.numel() for weight in stored(result).values())
+    assert result.summary["stages"]["global"]["parameters"] > head + 5000
+
+    monkeypatch.delattr(Backbone, "loaded")
+    again = run(home, tmp_path / "second", form, seed=1, **{"privacy.secure": True})
+    assert again.summary["stages"]["global"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("form", ["image", "text"])
+def test_only_the_unfrozen_blocks_change_and_travel(home, tmp_path, form):
+    result = run(home, tmp_path / "run", form, rounds=1, **{"model.unfreeze": 1})
+    start = "extractor.0.network."
+    tuned = {k.removeprefix(start): v for k, v in stored(result).items() if k.startswith(start)}
+    assert all("layer.1." in name or name.startswith("body.layernorm") for name in tuned)
+    schema = storage.read_json(result.path / "models" / "global.json")["schema"]
+    original = Backbone.of(schema["encoding"]).network().state_dict()
+    moves = [float((weight - original[name]).abs().max()) for name, weight in tuned.items()]
+    assert 0 < max(moves) < 0.01
+    assert accuracy(result, home) > 0.95
+
+
+def test_pruning_a_finished_run_cuts_its_backbone_and_fits_the_head_again(home, tmp_path):
+    result = run(home, tmp_path / "run", **{"data.bias": "ward", "bise.steps": 2})
+    result.prune(SEARCH | {"bise.baselines": "magnitude"}, progress=False)
+    stages = result.summary["stages"]
+    assert 0.6 < stages["pruned"]["macs"] / stages["global"]["macs"] < 0.72
+    assert stages["magnitude"]["macs"] == stages["pruned"]["macs"]
+    assert accuracy(result, home, "pruned") > 0.95
+
+    model, pixels = result.model("pruned"), torch.rand(3, 3, 32, 32)
+    assert sum(weight.numel() for weight in model.parameters()) == stages["pruned"]["parameters"]
+    assert model(pixels).shape == (3, 2)
+
+
+def test_a_text_model_is_cut_too(home, tmp_path):
+    result = run(home, tmp_path / "run", "text", **SEARCH, **{"data.bias": "ward"})
+    stages = result.summary["stages"]
+    assert stages["pruned"]["macs"] < 0.72 * stages["global"]["macs"]
+    assert accuracy(result, home, "pruned") > 0.9
+
+
+def test_a_run_refuses_other_weights_than_it_began_with(home, tmp_path):
+    result = run(home, tmp_path / "run", **{"model.pretrained": tiny_vision(tmp_path / "model")})
+    tiny_vision(tmp_path / "model", seed=1)
+    with pytest.raises(UserError, match="not those that this run began with"):
+        result.predict([Image.new("RGB", (64, 64))])
