@@ -41,6 +41,7 @@ from fl_debias.models.split import SplitModel
 from fl_debias.privacy_checks import require_small_delta, require_trainable
 from fl_debias.protocol.privacy import require_crowds
 from fl_debias.scores.offsets import require_thresholdable
+from fl_debias.startup.schema import simulated_schema
 
 _read: dict[str, Mapping[str, Shard]] = {}
 
@@ -97,11 +98,10 @@ def survey(config: Config) -> Survey:
         raise UserError("device=cuda, but PyTorch finds no GPU that it can use.")
     if config.train.kernels == "cuda-graphs" and (config.device == "cpu" or not may_have_gpu):
         raise UserError("train.kernels=cuda-graphs needs a GPU.")
-    descriptions = {name: shard.describe() for name, shard in shards.items()}
-    schema = agree(descriptions, config.data)
+    schema = simulated_schema(shards, config)
     train = {name: shard.encode(schema).train for name, shard in shards.items()}
     counts = {name: group_counts(samples, schema) for name, samples in train.items()}
-    sizes = {name: description["sizes"] for name, description in descriptions.items()}
+    sizes = {k: [len(own.train), len(own.validation), len(own.test)] for k, own in shards.items()}
     members = roles(sizes, config.late_clients).members
     require_runnable(config, schema, sizes, torch.stack([counts[name] for name in members]).sum(0))
 

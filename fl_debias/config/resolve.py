@@ -148,8 +148,8 @@ def _starting_point(preset: str | None, given: Flat, data: Any) -> Flat:
     is_own_file = given.get("data.path") and (name is None or name in OWN)
     if not (is_own_file or in_memory or ":" in str(name)):
         return base or model_recipe(None, {}, given)[1]
-    fields = {k[5:]: v for k, v in given.items() if k.startswith("data.") and k in keys_of(Config)}
-    settings = _check(DataSettings, fields, "data.").holding(data)
+    fields = layers.nest({key: given[key] for key in keys_of(Config) if key in given})
+    settings = _check(DataSettings, fields.get("data", {}), "data.").holding(data)
     default, found = recognise(settings, given.get("data.name"))
     if not (base.get("data.name", "table") in OWN or is_own_file):  # a benchmark keeps its recipe
         found = {key: value for key, value in found.items() if key.startswith("data.")}

@@ -103,7 +103,7 @@ def test_an_override_may_silence_a_files_value_but_the_file_may_not_silence_its_
         ("- rounds", "must hold settings"),
         ("rounds: [", "not valid YAML"),
         ("a: &a {b: *a}", "limit"),
-        ("format: 2", "upgrade"),
+        ("format: 3", "upgrade"),
     ],
 )
 def test_a_broken_file_is_explained(tmp_path, text, message):
