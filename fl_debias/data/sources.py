@@ -16,18 +16,18 @@ from fl_debias.data.benchmarks.civilcomments import civilcomments
 from fl_debias.data.benchmarks.corrupted_cifar import corrupted_cifar10
 from fl_debias.data.benchmarks.tiny_imagenet import tiny_imagenet
 from fl_debias.data.dataset import Array, Column, Dataset, Shard, Split
-from fl_debias.data.own import forms
-from fl_debias.data.own.datasets import datasets
+from fl_debias.data.forms.registry import FORMS, source_of
+from fl_debias.data.inputs.frozen import frozen
 from fl_debias.data.partition.content import carve_by_content
 from fl_debias.data.partition.deal import deal
 from fl_debias.data.partition.file import read_partition
 from fl_debias.data.partition.shift import Shifted
 from fl_debias.data.partition.splits import group_codes, hold_out, include_every_group
-from fl_debias.data.settings import LISTED, OWN, DataSettings, PartitionSettings
+from fl_debias.data.settings import DataSettings, PartitionSettings
 
 DEFAULT_CLIENTS = 5
 MAX_CLIENTS = 10_000
-READERS: dict[str, Callable[[DataSettings, np.random.Generator], Dataset]] = {
+BENCHMARKS: dict[str, Callable[[DataSettings, np.random.Generator], Dataset]] = {
     "digits": mnist.digits,
     "mnist": mnist.mnist,
     "fashion-mnist": mnist.fashion_mnist,
@@ -39,14 +39,14 @@ READERS: dict[str, Callable[[DataSettings, np.random.Generator], Dataset]] = {
     "corrupted-cifar10": corrupted_cifar10,
     "celeba": celeba,
     "civilcomments": civilcomments,
-    "image-folders": forms.image_folders,
-    "datasets": datasets,
-    **dict.fromkeys(LISTED, forms.listed),
 }
 
 
 def read_dataset(data: DataSettings, seed: int) -> Dataset:
-    return READERS[data.form](data, seeds.generator(seed, "data"))
+    if data.form in FORMS:
+        return FORMS[data.form].read(source_of(data), data)
+    dataset = BENCHMARKS[data.name](data, seeds.generator(seed, "data"))
+    return replace(dataset, inputs=frozen(dataset.inputs, data))
 
 
 def single_shard(data: DataSettings, seed: int) -> Shard:
@@ -62,16 +62,17 @@ def simulate(
     """Every simulated client's shard, by name."""
     dataset, rng = read_dataset(data, seed), seeds.generator(seed, "partition")
     splits, notes = np.full(len(dataset), Split.TRAIN), list(dataset.notes)
-    if dataset.splits is not None and not partition.pool:
+    if dataset.splits is not None and not (partition.pool or data.all_test):
         splits[:] = dataset.splits
 
     rows = np.flatnonzero(dataset.labels.codes >= 0)
     if partition.file:
-        rows, owners, listed_splits = read_partition(partition.file, len(dataset), data.rules)
+        rows, owners, listed_splits = read_partition(partition.file, len(dataset), data.parsing)
         if (dataset.labels.codes[rows] < 0).any():
             raise UserError(f"{partition.file} lists a row that has no label.")
         if listed_splits is not None:
             splits[rows] = listed_splits
+            dataset = dataset if data.group else replace(dataset, groups=None)
         if unlisted := len(dataset) - len(rows):
             notes.append(
                 f"{unlisted:,} rows are not listed in {partition.file.name}, and are not used."
@@ -96,12 +97,14 @@ def simulate(
 
     require_holdout(data.holdout, owners.names)
     trains = ~np.isin(owners.names, data.holdout)[owners.codes]
-    if data.splitting == "independent":
+    if data.all_test:
+        splits[:] = Split.TRAIN
+    elif data.splitting == "independent":
         carve_by_content(dataset, data, rows[trains], owners.codes[trains], splits, seed)
     else:
         _carve(dataset, data, rows[trains], owners.codes[trains], splits, rng)
     splits[rows[~trains]] = Split.TEST
-    if data.form in OWN:
+    if dataset.table is not None:
         notes += _on_splits(dataset, data, rows, splits[rows])
     if partition.kind == "feature":
         of_row = np.zeros(len(dataset), np.int64)
@@ -116,6 +119,8 @@ def simulate(
             raise UserError(
                 f"Client '{name}' has no training rows. To test on it, set data.holdout."
             )
+        if data.all_test and len(shard.train):  # nothing trains, but start-up reads those rows
+            shards[name] = replace(shard, test=shard.train)
     return shards
 
 
@@ -150,28 +155,30 @@ def _carve(
     if (apart := own[unit] != splits[rows]).any():
         row = apart.argmax()
         raise UserError(
-            f"Rows {rows[first[unit[row]]] + 1} and {rows[row] + 1} share their {data.group}, but "
-            "the data puts them into different splits. Mend that, or leave out data.group."
+            f"Rows {rows[first[unit[row]]] + 1} and {rows[row] + 1} share their "
+            f"{data.group or 'patient'}, but the data puts them into different splits. Mend that, "
+            "or set data.group=none."
         )
     strata = dataset.labels.codes[rows[first]], group_codes(dataset)[rows[first]], owners[first]
     for split, share in ((Split.TEST, data.test), (Split.VALIDATION, data.validation)):
         if split not in own:
             own = hold_out(own, split, share, strata, rng)
-            if data.form in (*LISTED, "datasets") and share > 0:
+            if data.form in FORMS.keys() - {"image-folders"} and share > 0:
                 own = include_every_group(own, split, strata, rng)
     splits[rows] = own[unit]
 
 
 def _on_splits(dataset: Dataset, data: DataSettings, rows: Array, splits: Array) -> Iterator[str]:
     trains = splits == Split.TRAIN
-    for what, column in (("the label", dataset.labels), *dataset.biases.items()):
+    named = ({} if dataset.targets else {"the label": dataset.labels}) | dataset.biases
+    for what, column in named.items():
         if len(unseen := np.setdiff1d(column.codes[rows], column.codes[rows[trains]])):
             names = ", ".join(f"'{column.names[code]}'" for code in unseen[:5])
             yield f"Warning: these values of {what} are in no training row: {names}."
     if dataset.groups is not None:
         groups = dataset.groups[rows]
         if shared := len(np.intersect1d(groups[trains], groups[~trains])):
-            yield f"Warning: {shared:,} values of {data.group} are both held out and trained on."
+            yield f"Warning: {shared:,} people or inputs are both held out and trained on."
 
 
 def _subsample(dataset: Dataset, splits: Array, share: float, rng: np.random.Generator) -> Array:

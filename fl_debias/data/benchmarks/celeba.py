@@ -8,8 +8,8 @@ import numpy as np
 from fl_debias.base.errors import UserError
 from fl_debias.base.textfiles import read_text
 from fl_debias.data.dataset import Array, Column, Dataset, Split
-from fl_debias.data.inputs.images import image_files
-from fl_debias.data.partition.file import read_splits
+from fl_debias.data.images.decoded import eight_bit_files
+from fl_debias.data.own.roles import read_splits
 from fl_debias.data.partition.splits import group_codes
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.delimited import MAX_BYTES
@@ -31,7 +31,7 @@ def celeba(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     folder = folder / folder.name if (folder / folder.name).is_dir() else folder  # Kaggle's copy
     paths = [folder / name for name in attributes["image"]]
     dataset = Dataset(
-        image_files(paths, settings.image_size or 224, settings.cache),
+        eight_bit_files(paths, settings.image_size or 224, settings.cache),
         _attribute(attributes, settings.label or "Blond_Hair"),
         {name: _attribute(attributes, name) for name in settings.bias or ["Male"]},
         official := np.array([split_of[name] for name in attributes["image"]]),

@@ -10,7 +10,7 @@ import numpy as np
 from fl_debias.base.errors import UserError
 from fl_debias.data.benchmarks.download import download
 from fl_debias.data.dataset import Array, Column, Dataset, Split
-from fl_debias.data.inputs.folders import class_folders
+from fl_debias.data.images.folders import class_folders
 from fl_debias.data.inputs.pixels import Pixels
 from fl_debias.data.settings import DataSettings
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from fl_debias.data.dataset import Array, Column, Dataset
 from fl_debias.data.inputs.text import Texts
-from fl_debias.data.partition.file import read_splits
+from fl_debias.data.own.roles import read_splits
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.delimited import read_csv
 from fl_debias.data.tables.table import Table
@@ -21,7 +21,7 @@ def civilcomments(settings: DataSettings, rng: np.random.Generator) -> Dataset:
     mentions = np.max([_majority(table, identity) for identity in IDENTITIES], axis=0)
     empty = table["comment_text"].count("")
     return Dataset(
-        Texts(table["comment_text"], settings.tokenizer, settings.rules),
+        Texts(table["comment_text"], settings.tokenizer, settings.parsing.unicode_words),
         Column(["not toxic", "toxic"], _majority(table, "toxicity", required=True)),
         {"identity": Column(["none mentioned", "mentioned"], mentions)},
         read_splits(table, "split"),

@@ -10,8 +10,8 @@ from fl_debias.data.benchmarks.cifar import CIFAR10_CLASSES, read_cifar
 from fl_debias.data.benchmarks.corruptions import NAMES, SIZE, Corruptions
 from fl_debias.data.benchmarks.planting import plant
 from fl_debias.data.dataset import Array, Column, Dataset, Split
-from fl_debias.data.inputs.folders import images_in
-from fl_debias.data.inputs.images import decode, image_files
+from fl_debias.data.images.decoded import decode, eight_bit_files
+from fl_debias.data.images.folders import images_in
 from fl_debias.data.inputs.pixels import ImageArray, Pixels
 from fl_debias.data.settings import DataSettings
 
@@ -45,7 +45,7 @@ def _published(root: Path, settings: DataSettings) -> Dataset:
             paths.append(path)
             rows.append((int(match[1]), int(match[2]), split))
     labels, values, splits = np.array(rows).reshape(-1, 3).T
-    inputs = image_files(paths, SIZE, settings.cache)
+    inputs = eight_bit_files(paths, SIZE, settings.cache)
     return Dataset(
         inputs, Column(CIFAR10_CLASSES, labels), {"corruption": Column(NAMES, values)}, splits
     )

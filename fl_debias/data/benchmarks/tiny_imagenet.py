@@ -5,8 +5,8 @@ import numpy as np
 from fl_debias.base.errors import UserError
 from fl_debias.base.textfiles import read_text
 from fl_debias.data.dataset import Column, Dataset, Split
-from fl_debias.data.inputs.folders import class_folders, images_in, subfolders
-from fl_debias.data.inputs.images import image_files
+from fl_debias.data.images.decoded import eight_bit_files
+from fl_debias.data.images.folders import class_folders, images_in, subfolders
 from fl_debias.data.settings import DataSettings
 
 SIZE = 64
@@ -31,5 +31,5 @@ def tiny_imagenet(settings: DataSettings, rng: np.random.Generator) -> Dataset:
             rows.append((root / "val" / "images" / cells[0], cells[1], Split.TEST))
     paths, labels, splits = zip(*rows, strict=True)
     return Dataset(
-        image_files(paths, SIZE, settings.cache), Column.of(labels), {}, np.array(splits)
+        eight_bit_files(paths, SIZE, settings.cache), Column.of(labels), {}, np.array(splits)
     )

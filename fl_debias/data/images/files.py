@@ -18,6 +18,7 @@ from fl_debias.data.images import medical, ordinary
 from fl_debias.data.images.scan import NoImage, Scan, extremes
 
 SUFFIXES = (*ordinary.SUFFIXES, *medical.DICOM_SUFFIXES, *medical.NIFTI_SUFFIXES)
+ORIGIN = "origin"  # in a header: where a slice lies
 T, R = TypeVar("T"), TypeVar("R")
 
 
@@ -36,7 +37,8 @@ class Facts(NamedTuple):
 
 
 def is_image(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES) or medical.is_dicom(path)
+    is_named = path.name.lower().endswith(SUFFIXES)
+    return is_named or (os.path.isfile(path) and medical.is_dicom(path))
 
 
 def read_file(path: Path, side: int) -> tuple[Scan, int]:
@@ -52,11 +54,10 @@ def read_file(path: Path, side: int) -> tuple[Scan, int]:
 
 def survey(paths: Sequence[Path], cache: Path | None) -> list[Facts]:
     """Kept in `cache` for as long as no file is touched."""
-    stamps = hashlib.sha256(os.fsencode("\n".join(map(_stamp, paths)))).hexdigest()[:32]
     kept = None
     with contextlib.suppress(OSError, UserError, ValueError):
         if cache:
-            kept = private_copies_in(cache) / f"{stamps}.json"
+            kept = private_copies_in(cache) / f"{stamps_of(paths)}.json"
             return [Facts(*fields) for fields in json.loads(kept.read_bytes())]
     distinct = list(dict.fromkeys(paths))
     found = dict(zip(distinct, in_parallel(_facts, distinct), strict=True))
@@ -77,6 +78,10 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
             yield from results
 
 
+def stamps_of(paths: Sequence[Path]) -> str:
+    return hashlib.sha256(os.fsencode("\n".join(map(_stamp, paths)))).hexdigest()[:32]
+
+
 def _stamp(path: Path) -> str:
     try:
         status = path.stat()
@@ -89,18 +94,43 @@ def _facts(path: Path) -> Facts:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             return Facts("the cell is empty, or names a folder without images")
-        scan, side = read_file(path, 32)
-        low, high = extremes([scan])
+        facts = facts_of(*read_file(path, 32))
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return facts._replace(digest=hashlib.file_digest(file, "sha256").hexdigest())
     except UserError:  # a package is missing, which is no fault of this file
         raise
     except Exception as error:  # each decoder has errors of its own
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         cause = cause.replace(f" {str(path)!r}", "")[:300] or repr(error)
         return Facts(cause, not isinstance(error, NoImage))
+
+
+def facts_of(scan: Scan, side: int) -> Facts:
     looks = hashlib.sha256(scan.values.tobytes()).hexdigest()[:32]
-    slices = min(scan.values.shape[:3]) if scan.origin is None else 1
-    header = scan.header | ({} if scan.origin is None else {"origin": str(scan.origin)})
-    is_tagged = scan.shown is not None
-    return Facts("", True, digest, looks, side, slices, low, high, scan.is_deep, is_tagged, header)
+    slices = len(scan.values) if scan.steps is None else min(scan.values.shape[:3])
+    header = scan.header | ({} if scan.origin is None else {ORIGIN: str(scan.origin)})
+    depth = *extremes([scan]), scan.is_deep, scan.shown is not None
+    return Facts("", True, "", looks, side, slices, *depth, header)
+
+
+def of_series(files: Sequence[Path], facts: Sequence[Facts]) -> Facts:
+    """Those of the volume that these files form."""
+    first = facts[0]
+    if len(facts) == 1:
+        return first
+    problems = [f"{p.name}: {f.problem}" for p, f in zip(files, facts, strict=True) if f.problem]
+    if not problems and len(series := {one.header.get(medical.SERIES) for one in facts}) > 1:
+        problems = [f"the folder holds {len(series)} series. Give each a folder and a row"]
+    elif not problems and len({(one.side, one.slices) for one in facts}) > 1:
+        problems = ["its slices differ in size"]
+    # DICOM's slices are put in order by their tags, whatever their files are called.
+    ordered = sorted(facts, key=lambda one: one.digest) if first.header else facts
+    return first._replace(
+        problem="; ".join(problems),
+        digest=hashlib.sha256("".join(one.digest for one in ordered).encode()).hexdigest(),
+        looks=hashlib.sha256("".join(sorted(one.looks for one in facts)).encode()).hexdigest(),
+        slices=sum(one.slices for one in facts),
+        low=min(one.low for one in facts),
+        high=max(one.high for one in facts),
+        is_tagged=all(one.is_tagged for one in facts),
+    )

@@ -17,6 +17,9 @@ MAIN, COLUMNS = "main", "columns"
 class Joined:
     parts: dict[str, RawInputs]  # MAIN and COLUMNS
 
+    def content(self, row: int) -> bytes:
+        return b"".join(part.content(row) for part in self.parts.values())
+
     def describe(self, rows: Array) -> Json:
         return {"kind": "joined", "parts": {n: p.describe(rows) for n, p in self.parts.items()}}
 

@@ -6,6 +6,7 @@ import torch
 
 from bise_pruning.samples.indexed import Samples
 from fl_debias.data.dataset import Schema
+from fl_debias.data.inputs.joined import main_encoding
 
 MAX_BYTES = 1 << 30  # for a whole data set, since a worker comes to serve every client
 
@@ -13,7 +14,8 @@ MAX_BYTES = 1 << 30  # for a whole data set, since a worker comes to serve every
 def resident_bytes(rows: int, schema: Schema) -> int:
     """Zero for data that stays on the CPU: too large, or made anew for each batch."""
     needed = 4 * rows * math.prod(schema.encoding["shape"])
-    return 0 if needed > MAX_BYTES or {"tokenizer", "given"} & schema.encoding.keys() else needed
+    is_made_anew = {"tokenizer", "given", "backbone"} & main_encoding(schema.encoding).keys()
+    return 0 if needed > MAX_BYTES or is_made_anew else needed
 
 
 def resident(samples: Samples, device: torch.device) -> Samples:

@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from fl_debias.data.dataset import Array, Column
-from fl_debias.data.partition.splits import parse_split
+from fl_debias.data.own.roles import read_splits
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.cells import Cells
 from fl_debias.data.tables.delimited import read_csv
-from fl_debias.data.tables.table import Table
+from fl_debias.data.tables.rules import Rules
 
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,3}(?:([,. '\xa0\u202f])[0-9]{3})+|[0-9]+)(?:[.,]0{1,2})?")
 
 
-def read_partition(path: Path, size: int, rules: int = 2) -> tuple[Array, Column, Array | None]:
+def read_partition(path: Path, size: int, rules: Rules) -> tuple[Array, Column, Array | None]:
     """The listed rows of a data set of `size` rows, in order, with their clients and splits."""
-    data = DataSettings(rules=rules)
+    data = DataSettings(parsing=rules)
     table = read_csv(path, ("index", "client", "split"), data)
     first_seen: dict[int, int] = {}
     for row, text in enumerate(table["index"]):
@@ -35,24 +35,13 @@ def read_partition(path: Path, size: int, rules: int = 2) -> tuple[Array, Column
     order = indices.argsort()
     cells = Cells(table, "client", data)
     names = [re.sub(r"^([0-9]+)[.,]0$", r"\1", name) for name in cells.values.to_pylist()]
-    names = cells.names(np.zeros(len(names), bool), []) if rules > 1 else names
+    names = cells.names(np.zeros(len(names), bool), []) if rules.client_spellings else names
     clients = Column.of(names).taken(cells.codes[order])
     return (
         indices[order],
         clients,
         read_splits(table, "split")[order] if table.find("split") else None,
     )
-
-
-def read_splits(table: Table, column: str) -> Array:
-    cells = table[column]
-    meaning = {text: parse_split(text) for text in dict.fromkeys(cells)}
-    for text, split in meaning.items():
-        if split is None:
-            raise table.error(
-                cells.index(text), f"the split '{text}' is none of train, validation and test."
-            )
-    return np.array([meaning[text] for text in cells], np.int64)
 
 
 def _whole_number(text: str) -> int | None:

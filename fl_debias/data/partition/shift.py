@@ -12,6 +12,7 @@ from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, Fetch, RawInputs
+from fl_debias.data.inputs import tabular
 
 # At partition.shift=1. The last two are in the units of the model's inputs.
 _MOST_TURN, _OFFSET, _MOST_NOISE = math.radians(45), 0.3, 0.3
@@ -27,6 +28,9 @@ class Shifted:
     clients: int
     strength: float
     seed: int
+
+    def content(self, row: int) -> bytes:
+        return self.inputs.content(row)
 
     def describe(self, rows: Array) -> Json:
         return self.inputs.describe(rows)
@@ -54,12 +58,8 @@ class Shifted:
 
 def _changeable(encoding: Json) -> Array:
     """1 for each channel or feature that is a measure, and 0 for flags and categories."""
-    measures = np.ones(encoding["shape"][0])
-    if encoding["kind"] == "table":
-        own = [
-            on for scale in encoding["numeric"].values() for on in [1, 0][: 1 + scale["has_gaps"]]
-        ]
-        measures = np.pad(np.array(own, float), (0, len(measures) - len(own)))
+    is_table = encoding["kind"] == "table"
+    measures = tabular.measures(encoding) if is_table else np.ones(encoding["shape"][0])
     if encoding["kind"] == "text" or encoding.get("integers") or not measures.any():
         raise UserError("partition.kind=feature needs images or numbers to change.")
     return measures

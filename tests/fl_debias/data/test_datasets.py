@@ -11,16 +11,16 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from fl_debias import Predictor
 from fl_debias.base.errors import UserError
-from fl_debias.base.supplied import supplying
 from fl_debias.commands.partition import write_partition
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.data.agreement import agree
 from fl_debias.data.site import read_site
+from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.preflight import survey
 from tests.fl_debias.data.test_own_data import SHORT, everything, look
 from tests.fl_debias.data.test_tables import frame
-from tests.support.runs import prepare, run, same, weights
+from tests.support.runs import run, same, weights
 
 LABELS = torch.arange(120) % 2
 X = 100 * torch.randn(120, 4, generator=torch.Generator().manual_seed(0)) + 7
@@ -54,8 +54,8 @@ def negated(batch):
     return -batch
 
 
-def config(*settings, preset=None):
-    return resolve(preset, read_overrides(settings))
+def config(*settings, preset=None, data=None):
+    return Lent(data).attached(resolve(preset, read_overrides(settings), data))
 
 
 def test_a_function_gives_clients_whose_inputs_pass_unscaled():
@@ -106,8 +106,7 @@ def test_pil_images_are_fetched_when_needed():
             self.fetched += 1
             return Image.new("RGB", (8, 9), (255, 0, 51)), index % 2
 
-    with supplying(data=(pictures := Pictures())):
-        found = survey(config())
+    found = survey(config(data=(pictures := Pictures())))
     before, train = pictures.fetched, found.shards["0"].encode(found.schema).train
     assert train.fetch(torch.arange(3))[0, :, 0, 0].tolist() == pytest.approx([1, 0, 0.2])
     assert (pictures.fetched - before, found.schema.encoding["shape"]) == (3, [3, 9, 8])
@@ -127,18 +126,16 @@ def test_pil_images_are_fetched_when_needed():
     ],
 )
 def test_unusable_datasets_are_explained(data, cause):
-    with supplying(data=data), pytest.raises(UserError, match=cause):
-        survey(config())
+    with pytest.raises(UserError, match=cause):
+        survey(config(data=data))
 
 
 @pytest.mark.parametrize("data", [frame(), {"a": VECTORS, "b": VECTORS}], ids=["frame", "dict"])
 def test_a_run_from_memory_asks_for_its_data_again(tmp_path, data):
-    with supplying(data=data):
-        folder = prepare(tmp_path / "run", preset=None)
+    path = survey(config(data=data)).create_folder(tmp_path / "run").path
     with pytest.raises(UserError, match=r"object in memory.*data="):
-        survey(folder.config())
-    with supplying(data=data):
-        assert survey(folder.config()).schema.labels == ["0", "1"]
+        survey(RunFolder.open(path).config())
+    assert survey(RunFolder.open(path, Lent(data)).config()).schema.labels == ["0", "1"]
 
 
 def test_a_users_augmentation_changes_training_on_any_inputs(tmp_path):

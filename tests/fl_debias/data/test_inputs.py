@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from fl_debias.base.errors import UserError
-from fl_debias.data.inputs.images import decode
+from fl_debias.data.images.decoded import decode
 from fl_debias.data.inputs.text import Texts, words
 from tests.fl_debias.data.test_own_data import look
 from tests.fl_debias.data.test_tables import dataset, says

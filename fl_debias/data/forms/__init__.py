@@ -1,0 +1,1 @@
+"""A file for each form of data. Start reading at base.py."""
