@@ -12,7 +12,7 @@ import yaml
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.config.layers import Flat, nest
-from fl_debias.config.model import Config
+from fl_debias.config.model import Config, is_state
 from fl_debias.config.resolve import to_flat
 from fl_debias.data.dataset import Shard, Split
 from fl_debias.data.forms.registry import form_of
@@ -47,7 +47,8 @@ def write_partition(config: Config, out: Path) -> dict[str, Path]:
         storage.write_json(
             folders[name] / PARTITION_FILE, {"data": experiment["data.name"]} | stored
         )
-    document = {"format": storage.FORMAT} | nest(experiment)
+    state = {key: experiment.pop(key) for key in list(filter(is_state, experiment))}
+    document = {"format": storage.FORMAT} | nest(experiment) | {"state": state}
     text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
     storage.write_bytes(out / "experiment.yaml", text.encode())
     return folders
@@ -57,6 +58,8 @@ def _experiment(found: Survey) -> Flat:
     """What one site could not tell from its own rows is pinned."""
     data, dataset = found.config.data, next(iter(found.shards.values())).dataset
     flat = {k: v for k, v in to_flat(found.config).items() if not k.startswith(_SIMULATION_ONLY)}
+    if not flat.get("privacy.secure"):  # real sites have a default of their own
+        flat.pop("privacy.secure", None)
     if dataset.table is None:
         return flat
     return flat | pinned_columns(dataset, found.schema, data) | form_of(data).pinned(data)
