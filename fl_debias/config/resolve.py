@@ -20,9 +20,9 @@ from fl_debias.config.model import Config, is_state
 from fl_debias.config.pretrained import LARGE, cutting_defaults, model_recipe, require_openable
 from fl_debias.config.private import private_defaults, require_private_form
 from fl_debias.data.effect import NO_IMAGES
-from fl_debias.data.own.recognise import recognise
+from fl_debias.data.forms.registry import FORMS, recognise
 from fl_debias.data.own.roles import require_bands
-from fl_debias.data.settings import LISTED, OWN, DataSettings
+from fl_debias.data.settings import LISTED, DataSettings
 from fl_debias.data.sources import require_holdout
 
 M = TypeVar("M", bound=BaseModel)
@@ -145,13 +145,13 @@ def _starting_point(preset: str | None, given: Flat, data: Any) -> Flat:
         preset = "demo"
     base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
     name = given.get("data.name") or base.get("data.name")
-    is_own_file = given.get("data.path") and (name is None or name in OWN)
+    is_own_file = given.get("data.path") and (name is None or name in FORMS)
     if not (is_own_file or in_memory or ":" in str(name)):
         return base or model_recipe(None, {}, given)[1]
     fields = layers.nest({key: given[key] for key in keys_of(Config) if key in given})
     settings = _check(DataSettings, fields.get("data", {}), "data.").holding(data)
     default, found = recognise(settings, given.get("data.name"))
-    if not (base.get("data.name", "table") in OWN or is_own_file):  # a benchmark keeps its recipe
+    if not (base.get("data.name", "table") in FORMS or is_own_file):  # a benchmark keeps its recipe
         found = {key: value for key, value in found.items() if key.startswith("data.")}
     base = _with_preset(base, default, found, given)
     return {key: v for key, v in base.items() if key != "clients" or not found.get("data.client")}
@@ -161,18 +161,18 @@ def _starting_point_on_sites(preset: str | None, given: Flat) -> Flat:
     """The coordinator sees no data, so the settings alone must say what form it has."""
     base = layers.read_preset(str(preset)) | {"preset": preset} if preset else {}
     name = given.get("data.name") or base.get("data.name")
-    if not (name is None or name in OWN or ":" in name):
+    if not (name is None or name in FORMS or ":" in name):
         return base or model_recipe(None, {}, given)[1]
     if not given.get("data.name") and (given.get("data.image") or given.get("data.text")):
         name = "image-list" if given.get("data.image") else "text"
     if name is None and not given.get("data.label"):
         raise UserError("Say what the sites' data is: set data.label, data.name or a preset.")
     name = name or "table"
-    default = {"text": "own-text", "table": "own-table", "arrays": "own-table"}.get(name)
+    default = FORMS["datasets" if ":" in name else name].preset
     if given.get("model.name") == "mlp" and ":" in name:
         default = "own-table"
     found = {"data.image_size": LARGE} if name in ("image-list", "image-folders") else {}
-    return _with_preset(base, default or "own-images", found | {"data.name": name}, given)
+    return _with_preset(base, default, found | {"data.name": name}, given)
 
 
 def _with_preset(asked: Flat, default: str, found: Flat, given: Flat) -> Flat:
