@@ -1,4 +1,4 @@
-"""BISE for any PyTorch classifier: find a smaller, less biased network inside a trained one."""
+"""BISE for any PyTorch model: find a smaller, less biased network inside a trained one."""
 
 from typing import TYPE_CHECKING
 

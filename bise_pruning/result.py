@@ -20,8 +20,9 @@ class Extraction:
     parameters: tuple[int, int]  # before, after
     macs: tuple[int, int]
     samples_processed: int  # by the search
-    accuracy: tuple[Accuracy, Accuracy]  # of the original, and of `model`
-    scored_on: str  # "validation" or "training"
+    accuracy: tuple[Accuracy, Accuracy]  # of the original, and of `model`; for a number, errors
+    scored_on: str  # "held-out", "validation" or "training"
+    gained: bool  # towards the goal, by more than the standard error
 
     @property
     def sparsity(self) -> float:
@@ -32,21 +33,22 @@ class Extraction:
         storage.save(self.model, self.plan, path)
 
     def table(self) -> str:
-        """Accuracy in each group, before and after."""
-        before, after = self.accuracy
+        """Accuracy or error in each group, before and after."""
         rows = [("label, bias", f"{self.scored_on} samples", "before", "after")]
-        for group, size in before.sizes.items():
-            scores = f"{before.groups[group]:.1%}", f"{after.groups[group]:.1%}"
+        for group, size in self.accuracy[0].sizes.items():
+            scores = (own.form.format(own.groups[group]) for own in self.accuracy)
             rows.append((", ".join(map(str, group)), f"{size:,}", *scores))
         width = max(len(row[0]) for row in rows)
-        return "\n".join(f"{a:<{width}}{b:>20}{c:>8}{d:>8}" for a, b, c, d in rows)
+        return "\n".join(f"{a:<{width}}{b:>20}{c:>10}{d:>10}" for a, b, c, d in rows)
 
     def __repr__(self) -> str:
         before, after = self.accuracy
+        change = f"{before.form} -> {after.form}".format
         return (
             f"Extraction({self.sparsity:.0%} fewer parameters, "
             f"{1 - self.macs[1] / max(1, self.macs[0]):.0%} fewer MACs, "
             f"{len(self.left_whole)} layers left whole; on {self.scored_on} data, "
-            f"balanced accuracy {before.balanced:.1%} -> {after.balanced:.1%}, "
-            f"worst group {before.worst:.1%} -> {after.worst:.1%})"
+            f"balanced {before.name} {change(before.balanced, after.balanced)}, "
+            f"worst group {change(before.worst, after.worst)}"
+            f"{'' if self.gained else '; nothing was gained'})"
         )

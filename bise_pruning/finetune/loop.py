@@ -41,29 +41,36 @@ def finetune(
     steps: Iterable[int] | None = None,
     *,
     follows_errors: bool = False,
+    unit: float = 1.0,
 ) -> float:
     """Train the unfrozen parameters in place, and return the mean loss.
 
     The model's mode is left alone: in eval mode, BatchNorm statistics stay frozen. `steps`
     picks a stretch of the schedule, for one round of a federation. With `follows_errors` the
-    weights move towards the worst groups; in a federation, the server moves them.
+    weights move towards the worst groups; in a federation, the server moves them. The head
+    trains as it would if its outputs were divided by `unit`.
     """
     weights = sampling.weights
     chances = weights.of(samples.codes, samples.biases)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    in_head = set(model.get_submodule(head).parameters()) if unit != 1 else set()
+    groups = [{"params": [p for p in parameters if (p in in_head) == own]} for own in (False, True)]
     optimizer: torch.optim.Optimizer
     if settings.optimizer == "adam":
-        optimizer = torch.optim.Adam(parameters, fused=True)
+        optimizer = torch.optim.Adam(groups, fused=True)
     else:
-        optimizer = torch.optim.SGD(parameters, momentum=MOMENTUM)
+        optimizer = torch.optim.SGD(groups, momentum=MOMENTUM)
 
     losses, emphasis = [], torch.ones(sampling.counts.shape)
     for step in range(settings.steps) if steps is None else steps:
         decay = (1 + math.cos(math.pi * step / settings.steps)) / 2
-        optimizer.param_groups[0]["lr"] = settings.lr * decay
+        for group, factor in zip(optimizer.param_groups, (1, unit), strict=True):
+            group["lr"] = settings.lr * decay * factor
         batch = samples.subset(draw(chances, settings.batch_size))
         loss = _loss(model, head, batch, weights, sampling.offsets, settings)
         loss.backward()
+        for gradient in (p.grad for p in in_head if p.grad is not None):
+            gradient *= unit
         nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
         optimizer.step()
         optimizer.zero_grad()

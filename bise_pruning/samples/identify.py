@@ -1,5 +1,7 @@
 """Stand-in bias labels: a briefly trained model has learnt the shortcut and little else."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from bise_pruning.graph.calling import device_of, logits_of
 from bise_pruning.graph.copies import clone
 from bise_pruning.progress import Progress
 from bise_pruning.samples.indexed import Samples
+from bise_pruning.samples.targets import Number
 
 
 def train_identifier(
@@ -29,6 +32,15 @@ def train_identifier(
             optimizer.zero_grad()
     identifier.eval()
     return identifier
+
+
+def in_standard_units(splits: list[Samples]) -> list[Samples]:
+    """One epoch would not even bring a fresh model's output to the mean of a large number."""
+    if not isinstance(target := splits[0].target, Number):
+        return splits
+    mean, spread = float(splits[0].labels.mean()), target.spread
+    standard = Number([(edge - mean) / spread for edge in target.edges])
+    return [replace(own, labels=(own.labels - mean) / spread, target=standard) for own in splits]
 
 
 def predicted_biases(identifier: nn.Module, samples: Samples) -> Tensor:

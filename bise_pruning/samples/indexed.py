@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from bise_pruning.graph.calling import Inputs, device_of, logits_of, map_inputs
-from bise_pruning.samples.rows import read_rows
 from bise_pruning.samples.targets import CLASSES, Target
 
 MAX_BATCH_VALUES = 1 << 23
@@ -56,14 +55,6 @@ class Samples:
 
     def with_biases(self, biases: Tensor) -> "Samples":
         return replace(self, biases=biases)
-
-    @classmethod
-    def from_dataset(cls, dataset: Any) -> "Samples":
-        """Wrap a data set of (x, label, bias, ...) whose bias values are whole numbers."""
-        if isinstance(dataset, Samples):
-            return dataset
-        rows = read_rows(dataset)
-        return cls(rows.fetch, rows.labels, torch.tensor(rows.biases, dtype=torch.long))
 
 
 def in_batches(indices: Tensor, size: int) -> list[Tensor]:

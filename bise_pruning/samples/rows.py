@@ -1,6 +1,7 @@
 """Read a user's data set, whose rows are tuples or dicts."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ _INPUTS = ("x", "input", "inputs", "image", "img", "pixel_values", "features")
 
 class Rows(NamedTuple):
     fetch: Callable[[Tensor], Any]
-    labels: Tensor
+    labels: Tensor  # [rows], or [rows, labels]; NaN where one is not known
     biases: list[list[Value]]  # each row's values
 
 
@@ -32,7 +33,7 @@ class Keys:
     """Where a dict holds each part of a sample. None stands for the usual names."""
 
     inputs: Names = None
-    label: str | None = None
+    label: Names = None
     bias: Names = None
     model: nn.Module | None = None  # its arguments are usual names for inputs
 
@@ -45,7 +46,7 @@ class Keys:
         arguments = [key for key in rest if key in self._arguments()]
         usual = arguments or [key for key in rest if key in _INPUTS] or rest
         inputs = _given(self.inputs, usual)
-        if len(labels) != 1:
+        if not labels or (self.label is None and len(labels) > 1):
             raise BiseError(f"{has}. Say which is the label: label=KEY.")
         if self.inputs is None and not arguments and len(inputs) != 1:
             raise BiseError(f"{has}. Say which the model takes: inputs=KEY, and bias=KEY.")
@@ -58,7 +59,7 @@ class Keys:
             x: Any = {key: _tensor(row[key]) for key in inputs}
             if not set(inputs) <= set(arguments):
                 x = x[inputs[0]] if len(inputs) == 1 else list(x.values())
-            return x, *(row[key] for key in labels + biases)
+            return x, [row[key] for key in labels], *(row[key] for key in biases)
 
         return unpack
 
@@ -88,12 +89,13 @@ def read_rows(dataset: Any, keys: Keys | None = None, progress: Progress | None 
         item = dataset[index]
         try:
             _, label, *values = unpack(item)
-            labels.append(_label(label))
+            labels.append(_numbers(label))
             biases.append([value for part in values for value in _values(part)])
         except (TypeError, ValueError, RuntimeError) as error:
             raise BiseError(f"Sample {index}: {error}.") from None
-    if len({len(values) for values in biases}) > 1:
-        raise BiseError("The samples differ in their number of bias values.")
+    for what, rows in ("labels", labels), ("bias values", biases):
+        if len({len(row) for row in rows}) > 1:
+            raise BiseError(f"The samples differ in their number of {what}.")
 
     def fetch(indices: Tensor) -> Any:
         inputs = [unpack(dataset[index])[0] for index in indices.tolist()]
@@ -102,7 +104,7 @@ def read_rows(dataset: Any, keys: Keys | None = None, progress: Progress | None 
         except (TypeError, RuntimeError, AttributeError) as error:
             raise BiseError(f"The inputs must be tensors of one shape: {error}") from error
 
-    return Rows(fetch, torch.tensor(labels), biases)
+    return Rows(fetch, torch.tensor(labels, dtype=torch.float64).squeeze(1), biases)
 
 
 def number_biases(splits: list[Rows]) -> tuple[list[Tensor], list[list[Value]]]:
@@ -135,11 +137,13 @@ def _tensor(value: Any) -> Any:
     return torch.tensor(value) if isinstance(value, list) else value
 
 
-def _label(label: Any) -> int:
-    match _values(label):
-        case [int(number)]:
-            return number
-    raise ValueError(f"labels must be whole numbers, the model's classes, not {label!r}")
+def _numbers(label: Any) -> list[float]:
+    label = label.tolist() if hasattr(label, "tolist") else label
+    if isinstance(label, list | tuple) and label:
+        return [number for item in label for number in _numbers(item)]
+    if label is None or isinstance(label, int | float):
+        return [math.nan if label is None else label]
+    raise ValueError(f"labels must be numbers, and classes whole numbers, not {label!r}")
 
 
 def _values(part: Any) -> list[Value]:
@@ -150,4 +154,4 @@ def _values(part: Any) -> list[Value]:
         return [part]
     if isinstance(part, int | float) and float(part).is_integer():
         return [int(part)]
-    raise ValueError(f"labels must be whole numbers, and bias values those or text, not {part!r}")
+    raise ValueError(f"bias values must be whole numbers or text, not {part!r}")

@@ -44,7 +44,7 @@ class Federation:
             self._require_name(asked, answer.name)
             descriptions[answer.name] = answer.data
 
-        self.gather(Describe(), self._addresses(), "Start-up", note, quorum)
+        self.gather(Describe(), self.addresses(), "Start-up", note, quorum)
         return descriptions
 
     def agree(self, schema: Schema, sizes: dict[str, Sizes]) -> None:
@@ -175,7 +175,7 @@ class Federation:
     def _quorum(self, quorum: float | None) -> float:
         return self.config.quorum if quorum is None else quorum
 
-    def _addresses(self) -> list[str]:
+    def addresses(self) -> list[str]:
         return self.config.sites or [f"#{at}" for at in range(self.config.clients or 0)]
 
     def _require_name(self, asked: str, name: str) -> None:

@@ -49,7 +49,7 @@ class SecureFederation(Federation):
             self._require_name(asked, offer.name)
             offers[offer.name] = offer
 
-        self.gather(OfferKey(), self._addresses(), "Start-up", note, quorum)
+        self.gather(OfferKey(), self.addresses(), "Start-up", note, quorum)
         self._journal.keep_offers(offers)
         self._fewest = max(FEWEST, *(offer.fewest for offer in offers.values()))
         self._briefing = replace(self._briefing, keys={n: o.key for n, o in offers.items()})

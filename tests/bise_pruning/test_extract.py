@@ -57,6 +57,10 @@ def model():
     return model
 
 
+def samples(x, labels, bias):
+    return Samples(x.__getitem__, labels, bias[:, None])
+
+
 def unbiased_accuracy(model):
     x, labels, _ = shortcut_data(2000, 0.5, seed=1)
     return float((copy.deepcopy(model).eval()(x).argmax(1) == labels).float().mean())
@@ -78,6 +82,30 @@ def test_extraction_gives_a_smaller_and_fairer_model(model, options):
     assert result.macs[1] < result.macs[0]
 
 
+def test_the_search_never_sees_the_samples_that_score_it(model, monkeypatch):
+    drawn, backward = [], LocalSource.backward
+
+    def watching(self, indices, *rest):
+        drawn.append(self.samples.fetch(torch.arange(len(self.samples))))
+        return backward(self, indices, *rest)
+
+    monkeypatch.setattr(LocalSource, "backward", watching)
+    result = extract(model, DATA, steps=30)
+    held = ~torch.isin(X[:, 0], drawn[0][:, 0])
+    sizes = count_groups(Y, B[:, None], (2, 2))
+    assert (result.scored_on, result.gained) == ("held-out", True)
+    assert list(result.accuracy[1].sizes.values()) == (0.2 * sizes).round().flatten().tolist()
+    hits = result.model(X[held]).argmax(1) == Y[held]
+    assert result.accuracy[1].overall == pytest.approx(float(hits.float().mean()), abs=0.003)
+    assert extract(model, DATA, steps=1, holdout=0).scored_on == "training"
+
+
+def test_it_says_when_nothing_was_gained(model):
+    no_shortcut = TensorDataset(X, Y, torch.randint(2, Y.shape))
+    with pytest.warns(UserWarning, match="Keep your own model.*nothing was gained"):
+        assert not extract(model, no_shortcut, steps=10, sparsity=0.9, progress=False).gained
+
+
 def test_the_best_masks_are_those_that_score_best_on_validation(model):
     structure = find_structure(model, X)
     gated, masks = (
@@ -86,8 +114,8 @@ def test_the_best_masks_are_those_that_score_best_on_validation(model):
     )
     weights = GroupWeights.from_counts(count_groups(Y, B[:, None], (2, 2)))
     # Flipped labels, so that the last masks are not the best.
-    validation = Samples.from_dataset(TensorDataset(X, 1 - Y, 1 - B))
-    source = LocalSource(gated, masks, Samples.from_dataset(DATA), weights, validation)
+    validation = samples(X, 1 - Y, 1 - B)
+    source = LocalSource(gated, masks, samples(X, Y, B), weights, validation)
     seen = [source.mask() for _ in search(source)]
     chosen = structure.mask(masks.chosen)
 
@@ -102,7 +130,7 @@ def test_validation_data_that_is_balanced_already_can_be_scored_as_it_is(model):
     structure, (x, y, b) = find_structure(model, X), shortcut_data(400, 0.5, seed=3)
     masks = Masks(structure.units, 32, [2], SearchSettings(select="best", weigh_validation=False))
     weights = GroupWeights.from_counts(count_groups(Y, B[:, None], (2, 2)))
-    training, validation = (Samples.from_dataset(d) for d in (DATA, TensorDataset(x, y, b)))
+    training, validation = samples(X, Y, B), samples(x, y, b)
     gated = GatedModel(model, structure)
     source = LocalSource(gated, masks, training, weights, validation)
     assert source.weighted_hits() == (
@@ -179,7 +207,7 @@ class Detached(nn.Sequential):
         ({"dataset": TensorDataset(X, Y, Y)}, "no conflicting samples"),
         (
             {"dataset": TensorDataset(X, 2 * Y, B)},
-            "Sample 1 has the label 2, which is out of range",
+            "Sample 1 has the label 2, but that is out of range",
         ),
         ({"dataset": TensorDataset(X, Y + 0.5, B)}, "whole numbers"),
         ({"dataset": DataLoader(DATA)}, "not its DataLoader"),
@@ -189,6 +217,7 @@ class Detached(nn.Sequential):
         ({"model": Detached(*network())}, "cannot be traced: no gradient"),
         ({"model": nn.Linear(7, 2)}, "cannot be traced: calling it raised"),
         ({"model": nn.Linear(4, 2)}, "no hidden layer"),
+        ({"holdout": 1}, "below 1"),
         ({"stepz": 3}, "stepz"),
         ({"select": "best"}, "needs validation"),
     ],

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from bise_pruning import BiseError, extract
-from bise_pruning.samples.accuracy import measure_accuracy
+from bise_pruning.samples.accuracy import Scoring
 from bise_pruning.samples.indexed import Samples
 from tests.bise_pruning import zoo
 
@@ -74,14 +74,12 @@ def test_accuracy_by_group():
     x = torch.tensor([-1.0, -1, -1, 1, 1, -1, 1, 1])[:, None]
     labels, biases = torch.tensor([0, 0, 0, 0, 0, 1, 1, 1]), torch.tensor([0, 0, 0, 0, 1, 1, 1, 1])
     samples = Samples(x.__getitem__, labels, biases[:, None])
-    accuracy = measure_accuracy(model, samples, [PLACES])
+    scoring = Scoring(samples, samples, [PLACES])
+    accuracy = scoring.by_group(scoring.scores(model))
     assert accuracy.groups == {(0, "land"): 3 / 4, (0, "water"): 0, (1, "water"): 2 / 3}
     assert (accuracy.overall, accuracy.balanced, accuracy.worst) == pytest.approx(
         (5 / 8, 17 / 36, 0)
     )
-    few = measure_accuracy(model, samples, [PLACES], limit=3)
-    assert set(few.groups.values()) <= {0, 1}
-    assert few.sizes == accuracy.sizes
 
 
 def test_it_shows_progress_and_a_short_account(capsys):
@@ -91,6 +89,6 @@ def test_it_shows_progress_and_a_short_account(capsys):
     assert result.accuracy[0].sizes == {(0, "water"): 16, (1, "water"): 48}
     assert result.table().splitlines()[1].split()[:3] == ["0,", "water", "16"]
     assert "on validation data" in repr(result)
-    assert len(repr(result)) < 200
+    assert len(repr(result)) < 220
     extracted(ROWS, progress=False)
     assert capsys.readouterr() == ("", "")

@@ -20,7 +20,7 @@ def extracted(model, **options):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_it_is_pruned_tuned_saved_and_loaded(name):
-    result = extracted(getattr(zoo, name)(), finetune=TUNING)
+    result = extracted(getattr(zoo, name)(), finetune=TUNING, holdout=0)
     assert result.sparsity > 0
     assert result.macs[1] < result.macs[0]
     assert result.left_whole.keys() == zoo.MODELS[name].keys()
