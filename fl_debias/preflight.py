@@ -29,8 +29,8 @@ from fl_debias.config.model import Config
 from fl_debias.config.pretrained import cuts_backbone
 from fl_debias.data.agreement import agree
 from fl_debias.data.dataset import Schema, Shard, natural_order
+from fl_debias.data.forms.registry import FORMS
 from fl_debias.data.inputs.augment import augmented
-from fl_debias.data.settings import LISTED
 from fl_debias.data.sources import pooled, require_holdout, simulate, single_shard
 from fl_debias.folders.deployment import CoordinatorFolder
 from fl_debias.folders.run import RunFolder
@@ -58,7 +58,7 @@ class Survey:
         folder = RunFolder.create(out, self.config)
         if not self.config.privacy.is_private:  # they quote the data, and the report shows them
             storage.write_json(folder.notes_file, {"notes": self.notes})
-        if self.config.data.name in LISTED:
+        if self.config.data.form in FORMS and self.config.data.form != "image-folders":
             storage.write_bytes(folder.splits_file, self._splits_csv().encode())
         return folder
 
