@@ -13,6 +13,7 @@ from clients.node.memory import advice, is_out_of_memory
 from clients.node.site import SiteNode
 from clients.node.store import saving_together
 from clients.phases import (
+    crossfit,
     crowds,
     features,
     finetune,
@@ -31,8 +32,9 @@ from clients.phases.private.table import RELEASES
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.storage import syncing_once
 from fl_debias.base.tensors import prefixed
-from fl_debias.data.inputs.images import UnreadableImage
+from fl_debias.data.images.decoded import UnreadableImage
 from fl_debias.debiasing.stages import STAGES
+from fl_debias.protocol.crossfit import FeatureMoments, LeaveOneOut
 from fl_debias.protocol.envelopes import Failure, Order, Reply, pack, unpack
 from fl_debias.protocol.features import ComputeFeatures
 from fl_debias.protocol.finetune import CountHits, Finetune
@@ -44,8 +46,6 @@ from fl_debias.protocol.requests import A, Question, Request
 from fl_debias.protocol.scoring import Choose, CountTestScores, OwnFigures, Score
 from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
 from fl_debias.protocol.secure import Deal, OfferKey, Unmask
-from fl_debias.protocol.startup import CountGroups, Describe
-from fl_debias.protocol.statistics import Measure
 from fl_debias.protocol.sums import S, Sum, Total, encode
 from fl_debias.protocol.suspects import Cluster, Examine, TakeAsBias
 from fl_debias.protocol.thresholds import CountTrainingScores
@@ -71,9 +71,6 @@ def discloses(kind: type[Question[A]], handler: Callable[[Client, Any], A]) -> N
 discloses(OfferKey, secure.offer_key)
 discloses(Deal, secure.deal)
 discloses(Unmask, secure.unmask)
-adds(Measure, startup.measure)
-
-adds(CountGroups, startup.count)
 adds(TrainIdentifier, identifier.train)
 adds(InferBias, identifier.infer_bias)
 adds(WarmUp, training.warm_up)
@@ -90,16 +87,18 @@ adds(MaskEpoch, search.epoch)
 adds(ValidateMasks, search.validate)
 adds(Finetune, finetune.finetune)
 adds(CountHits, finetune.hits)
-adds(CountTrainingScores, thresholds.count)
-adds(Score, scoring.score)
-adds(CountTestScores, scoring.count_scores)
+releases(FeatureMoments, crossfit.moments)
+releases(LeaveOneOut, crossfit.leave_one_out)
+releases(CountTrainingScores, thresholds.count)
+releases(Score, scoring.score)
+releases(CountTestScores, scoring.count_scores)
 discloses(ComputeFeatures, features.compute)
 discloses(Choose, scoring.choose)
-discloses(Describe, startup.describe)
 discloses(OwnUpdate, training.own_update)
 discloses(OwnFigures, scoring.own_figures)
 
 HANDLERS |= {kind.__name__: (kind, handler) for kind, handler in RELEASES.items()}
+HANDLERS |= {kind.__name__: (kind, handler) for kind, handler in startup.HANDLERS.items()}
 
 
 @syncing_once()

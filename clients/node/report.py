@@ -1,40 +1,64 @@
 """A site's own figures, as a page in its own folder. Under secure sums nobody else has them."""
 
+from collections.abc import Iterator
+
+from fl_debias.base import storage
+from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema
-from fl_debias.debiasing.stages import STAGES
+from fl_debias.debiasing.stages import GIVEN, STAGES
 from fl_debias.folders.run import RunFolder
 from fl_debias.report.cautions import missed_at_clients
-from fl_debias.report.figures import tables
 from fl_debias.report.page import Section, write_page
-from fl_debias.report.tables import CLASS_COLUMNS, client_rows, percent
-from fl_debias.scores.counts import accuracy, group_accuracies
+from fl_debias.report.tables import MODELS, figure_rows, listed
+from fl_debias.scores.results import StageResult
+from fl_debias.tasks.base import Task
+
+_EXAMPLES = 8
 
 
 def write_own_report(home: RunFolder, name: str, schema: Schema) -> None:
-    rows = [["stage", "test rows", "accuracy", "balanced", "worst group", "own model"]]
-    results = {stage: result for stage in STAGES if (result := home.result(stage))}
-    for stage, result in results.items():
-        counts = tables(result)
-        shared = group_accuracies(counts.get("test"))
-        scores = *shared.values(), accuracy(counts["personal"])
-        rows.append([STAGES[stage].title, f"{int(counts['personal'][1]):,}", *map(percent, scores)])
-    group = " and ".join(["a label", *(f"a value of {bias}" for bias in schema.biases)])
-    text = (
-        "These figures are of this site's test data alone. The first three are of the shared "
-        f"model, and the last is of this site's own. A group is the rows that share {group}. "
-        "Balanced accuracy is the mean over the groups that this site has."
+    results = {k: StageResult.of(stored) for k in STAGES if (stored := home.result(k))}
+    task, used = schema.task, home.summary().get("chosen") or next(iter(results))
+    models = {stage: own.clients[name].get("models", {}) for stage, own in results.items()}
+    lines = [
+        ([STAGES[stage].title, MODELS[model]], figures)
+        for stage, own in models.items()
+        for model, figures in own.items()
+        if stage != GIVEN.name or model == "shared"
+    ]
+    text = [
+        f"These figures are of this site's {results[used].clients[name]['personal'][1]:,} test "
+        "rows "
+        "alone. The shared model is the same for every site, and the own model is adapted to this "
+        f"one. By default, `predict` and `export` use the {STAGES[used].title} stage.",
+        *_worth_it(models[used], task),
+    ]
+    warnings, table = (
+        missed_at_clients(results, used, task),
+        figure_rows(type(task), ["stage", "model"], lines),
     )
-    used = home.summary().get("chosen") or list(results)[-1]
-    text += f" By default, `predict` and `export` use the {STAGES[used].title} stage."
-    warnings = missed_at_clients(results, used, schema.labels)
-    sections = [Section("Results", [text], warnings, table=rows)]
-    if classes := [
-        [STAGES[stage].title, *cells]
-        for stage, result in results.items()
-        for own in result.get("clients", {}).values()
-        for cells in client_rows(own)
-    ]:
-        text = f"Sensitivity, predicted and observed are of the label '{schema.labels[1]}'."
-        header = ["stage", "model", *CLASS_COLUMNS]
-        sections.append(Section("Two classes", [text], table=[header, *classes]))
+    sections = [Section("Results", text, warnings, table=table)]
+    if notes := home.notes():
+        sections.append(Section("Notes on this site's data", notes))
+    if (path := home.clients / storage.file_name(name) / "clusters.json").exists():
+        text = [
+            "The run looked for shortcuts among clusters of similar rows. These are this site's "
+            "most typical ones, counted from 1. None of them left the site."
+        ]
+        rows = [
+            [k, listed([str(row + 1) for row in own[:_EXAMPLES]])]
+            for k, own in storage.read_json(path).items()
+        ]
+        sections.append(Section("Clusters", text, table=[["cluster", "rows"], *rows], prose=True))
     write_page(home.report_file, f"fl-debias: {home.path.name}", f"Site {name}", sections)
+
+
+def _worth_it(models: Json, task: Task) -> Iterator[str]:
+    measure = task.measures[key := task.goals["accuracy"]]
+    if "alone" in models:
+        shared, own, alone = (measure.show(models[name][key]) for name in MODELS)
+        yield (
+            "Is this federation worth it for us? Trained on this site's rows alone, the "
+            f"{measure.title} "
+            f"is {alone}. The shared model has {shared}, and this site's own has {own}."
+        )

@@ -1,5 +1,8 @@
-"""Score the shared model and this client's own, as counts."""
+"""Score the shared model and this client's own, as sums."""
 
+import logging
+import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -7,39 +10,37 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bise_pruning.graph.surgery import cut, remaining
 from bise_pruning.samples.indexed import Samples
-from bise_pruning.samples.weights import GroupWeights, count_groups
-from clients.local.kernels.choose import scoring_forward
+from bise_pruning.samples.weights import count_groups
 from clients.local.learner import Learner
-from clients.node import answers
 from clients.node.client import Client
-from clients.phases.identifier import Groups
-from fl_debias.algorithms.calibration import calibrate
+from clients.phases import crossfit, own
+from clients.phases.thresholds import outputs_of
 from fl_debias.base import storage
+from fl_debias.base.errors import RunError
 from fl_debias.base.tensors import Tensors, prefixed, section, snapshot
-from fl_debias.data.dataset import Shard
-from fl_debias.debiasing.stages import GLOBAL, STAGES, THRESHOLDED
+from fl_debias.data.dataset import Shard, Split
+from fl_debias.debiasing.stages import MOVED, STAGES
+from fl_debias.models.decision import Decision
 from fl_debias.models.saved import SavedModel
-from fl_debias.models.split import SplitModel
-from fl_debias.models.thresholded import logits_from, restored
 from fl_debias.protocol.envelopes import unpack
 from fl_debias.protocol.scoring import (
+    OWN,
     SPREAD_STEPS,
     Choose,
     CountTestScores,
     Figures,
-    HistogramSums,
     OwnFigures,
     Receipt,
     Score,
-    ScoreSums,
-    TwoClasses,
 )
 from fl_debias.protocol.sums import zeros
 from fl_debias.scores import binary
-from fl_debias.scores.counts import count_answers, count_hits
+from fl_debias.scores.counts import as_stored, attributes, audited, named_sums, ranked, tally
 from fl_debias.scores.paired import count_disagreements
+from fl_debias.scores.results import StageResult, Tally
+
+_MOST_CODES = 64  # that a client's own figures list
 
 
 class RoundScores(NamedTuple):
@@ -48,75 +49,53 @@ class RoundScores(NamedTuple):
 
 
 def score_round(learner: Learner, round_: int) -> RoundScores:
-    """A point of the learning curves, for the model that `round_` left."""
-    client, offset = learner.client, learner.offset()
+    """A point of the learning curves, for the model that `round_` left. It has no rule yet."""
+    client, offset, schema = learner.client, learner.offset(), learner.client.run.schema
     personal = learner.algorithm.personal_model(learner.model, learner.plugins)
     if client.config.calibrates:
-        offset = _calibrated(client, personal, offset, round_)
-    return _count(client, _test_logits(client, learner.model, personal, offset))
+        offset = own.refitted(client, personal, offset, round_)
+    held, test = {"own": own.Held(personal, offset)}, client.data.test
+    if client.config.algorithm.kind.has_global_model:
+        held["shared"] = own.Held(learner.model, torch.zeros_like(offset))
+    outputs, hits = own.test_outputs(client, held), zeros(2, *schema.group_shape)
+    if "shared" in outputs:
+        hits = tally(schema.task, outputs["shared"], test.labels, test.biases, hits.shape[1:])[""]
+    return RoundScores(hits.cumsum(0), _hits(outputs["own"], test))
 
 
-def score(client: Client, request: Score) -> ScoreSums:
-    stage, schema, data = STAGES[request.stage], client.run.schema, client.data
-    private = client.store.load(request.versions.get(client.name))
-    shared, personal, offset = _models(client, request, private)
-    logits = _test_logits(client, shared, personal, offset)
-    counts, is_binary = (
-        _count(client, logits),
-        schema.task.reads == "names" and len(schema.labels) == 2,
-    )
-    classes = {name: _two_classes(own, data.test) for name, own in logits.items() if is_binary}
+def score(client: Client, request: Score) -> Tensors:
+    if not request.noise:
+        return _sums(client, request, _answer_and_keep(client.whole, request))
+    # A client's own model depends on all its training rows. None of that leaves, nor may an error.
+    schema, model = client.run.schema, own.shared_model(client, request)
+    test = outputs_of(model, client.whole.data.test)
+    answers = _of_shared(client.whole, request, own.Held(model, torch.zeros(())), test)
+    try:
+        _answer_and_keep(client.whole, Score(**vars(request) | {"noise": 0}))
+    except RunError:  # of the disk
+        raise
+    except Exception:
+        logging.getLogger("flwr.fl_debias").exception("This client's own model could not be made")
+    _keep_answers(client, request.stage, answers)
+    sums = dict(_shared_sums(client, _in_sum(client, answers), is_bounded=True))
+    return {part: sums[part] / request.unit(schema, part) for part in request.parts(schema)}
 
-    validation, predicted = zeros(2, *schema.group_shape), zeros(*schema.group_shape)
-    if "test" in logits:
-        guesses = _logits(shared, shared.features(data.validation), data.validation)
-        validation = count_answers(guesses, data.validation, schema.group_shape)
-        predicted = count_groups(
-            schema.task.guesses(logits["test"]).where(data.test.codes >= 0, -1),
-            data.test.biases,
-            schema.group_shape,
-        )
-    hits, rows = counts.personal.tolist()
-    steps = round(SPREAD_STEPS * hits / max(rows, 1))
-    sums = ScoreSums(
-        personal=counts.personal,
-        late=counts.personal * (client.name in request.late),
-        floor=_hits(_constant(client), data.test),
-        spread=torch.tensor([rows > 0, steps, steps**2]),
-        repeats=_repeats(client.shard),
-        missed=torch.tensor([_missed(classes.get(name)) for name in ("personal", "test")]),
-        test=counts.test,
-        validation=validation,
-        predicted=predicted,
-        disagreements={name: _against(client, request, name, logits) for name in request.earlier},
-    )
-    figures = Figures((hits, rows), (int(sums.test[0].sum()), int(sums.test[1].sum())), classes)
-    if not stage.is_baseline:
-        own = section("model", private) if personal is shared else snapshot(personal)
-        saved = SavedModel(client.config.model, schema, request.model, request.plan)
-        own = {"offset": offset.cpu()} | prefixed("model", own)
-        tables = {name: table.tolist() for name, table in sums.tables("test" in logits).items()}
-        result = {"counts": tables, "clients": {client.name: asdict(figures)}}
-        client.keep(stage.name, saved, own, result)
-        if "test" in logits:
-            answers.keep_logits(client, stage.name, logits["test"])
-    storage.write_json(_figures_file(client, stage.name), asdict(figures), durable=False)
-    return sums
+
+def count_scores(client: Client, request: CountTestScores) -> Tensors:
+    schema, values, sets = client.run.schema, _attributes(client), 1
+    scores = _kept_answers(client, request.stage)["scores/shared"]
+    truths, places = schema.task.truths(client.data.test.labels), [binary.everyone(len(scores))]
+    for name, names in () if request.noise else ranked(schema).items():
+        places.append((values[name] + sets).where(values[name] >= 0, -1))
+        sets += len(names)
+    rows = binary.count_scores(scores, truths, torch.cat(places, 1), sets, request.edges)
+    if request.noise:
+        return {"rows": rows / truths.shape[1] ** 0.5}
+    return {"rows": rows, "chances": binary.sum_chances(scores, truths, torch.cat(places, 1), sets)}
 
 
 def own_figures(client: Client, question: OwnFigures) -> Figures:
-    return unpack(Figures, storage.read_json(_figures_file(client, question.stage)), {})
-
-
-def count_scores(client: Client, request: CountTestScores) -> HistogramSums:
-    test = client.data.test
-    scores = binary.log_odds(answers.kept_logits(client, request.stage))
-    *starts, size = torch.tensor([1, *client.run.schema.group_shape[1:]]).cumsum(0).tolist()
-    sets = torch.nn.functional.pad(test.biases + torch.tensor(starts).long(), (1, 0))
-    return HistogramSums(
-        binary.count_scores(scores, test.labels, sets, size, request.edges),
-        binary.sum_chances(scores, test.labels, sets, size),
-    )
+    return unpack(Figures, storage.read_json(_file(client, question.stage, "json")), {})
 
 
 def choose(client: Client, request: Choose) -> Receipt:
@@ -124,82 +103,150 @@ def choose(client: Client, request: Choose) -> Receipt:
     return Receipt()
 
 
-def _models(
-    client: Client, request: Score, private: Tensors
-) -> tuple[SplitModel, SplitModel, Tensor]:
-    """The shared model, this client's own, and the offset to the own one's features."""
-    config, run, stage = client.config, client.run, STAGES[request.stage]
-    if is_debiased := stage is not GLOBAL:
-        # PRBM follows the pruning: it loses the features that the head lost.
-        offset = Learner(client, snapshot(run.skeleton), private).offset()
-        offset = offset[remaining(len(offset), request.plan.get("head", {}).get("in", []))]
-        model = cut(run.skeleton, request.plan).placed(run.device)
-        shared = personal = restored(model, request.model)
-    else:
-        learner = Learner(client, request.model, private)
-        shared, offset = learner.model, learner.offset()
-        personal = learner.algorithm.personal_model(shared, learner.plugins)
-    if stage is THRESHOLDED:  # an offset of the client's own would move the lines that were drawn
-        return shared, personal, torch.zeros_like(offset)
+def _answer_and_keep(client: Client, request: Score) -> Tensors:
+    """Each model's outputs under its rule, and its calibrated scores, on the test rows."""
+    config, schema, stage = client.config, client.run.schema, STAGES[request.stage]
+    private, biases = client.store.load(request.versions.get(client.name)), client.data.test.biases
+    held, has_shared = own.models(client, request, private), config.algorithm.kind.has_global_model
+    shared = held["shared"] if has_shared else held.pop("shared")
+    outputs, decisions = own.test_outputs(client, held), {}
+    answers = _of_shared(client, request, shared, outputs["shared"]) if has_shared else {}
+    for name in filter(held.__contains__, OWN):
+        decisions[name] = own.decision(client, request, held[name], shared.model)
+        answers |= _decided(Decision(schema, decisions[name]), name, outputs[name], biases)
 
-    refits = config.calibrates or client.name in request.late or (is_debiased and config.has_prbm)
-    if refits and len(client.data.train) and not stage.is_baseline:
-        # Unbalanced, the new offset would bring the shortcut back.
-        balance = _balance(client, request.counts) if is_debiased else None
-        offset = _calibrated(client, personal, offset, config.rounds, balance)
-    return shared, personal, offset
-
-
-def _balance(client: Client, counts: Tensor) -> Tensor:
-    train = Groups(client, counts).data.train
-    return GroupWeights.of_any(counts).of(train.labels, train.biases)
-
-
-def _calibrated(
-    client: Client, model: SplitModel, offset: Tensor, round_: int, weights: Tensor | None = None
-) -> Tensor:
-    with client.seeded(round_, "calibration"):
-        return calibrate(model, client.data.train, offset, client.config.calibration, weights)
+    counts = as_stored(_sums(client, request, answers), has_shared)
+    figures = asdict(_figures(client, counts, answers))
+    storage.write_json(_file(client, stage.name, "json"), figures, durable=False)
+    if has_shared:
+        _keep_answers(client, stage.name, answers)
+    if not stage.is_baseline:
+        personal, offset = held["own"]
+        weights = section("model", private) if personal is shared.model else snapshot(personal)
+        saved = SavedModel(
+            config.model, schema, request.model, request.plan, request.decision, has_shared
+        )
+        result = StageResult(
+            Tally(counts), clients={client.name: figures}, decision=decisions["own"]
+        )
+        kept = {"offset": offset.cpu()} | prefixed("model", weights)
+        client.keep(stage.name, saved, kept, result.json())
+    return answers
 
 
-def _test_logits(
-    client: Client, shared: SplitModel, personal: SplitModel, offset: Tensor
-) -> Tensors:
-    """The own model's under "personal", and the shared one's, if there is one, under "test"."""
-    test = client.data.test
-
-    def features_of(model: SplitModel) -> Tensor:
-        extract = scoring_forward(model.extractor, client.config.train, model.device)
-        return model.features(test, extract)
-
-    features = features_of(personal)
-    logits = {"personal": _logits(personal, features + offset, test)}
-    if client.config.algorithm.kind.has_global_model:
-        features = features if personal is shared else features_of(shared)
-        logits["test"] = _logits(shared, features, test)
-    return logits
+def _of_shared(client: Client, request: Score, shared: own.Held, test: Tensor) -> Tensors:
+    decision, rows = Decision(client.run.schema, request.decision), client.data.validation
+    validation = {"validation": decision.decided(outputs_of(shared.model, rows), rows.biases)}
+    return validation | _decided(decision, "shared", test, client.data.test.biases)
 
 
-@torch.no_grad()
-def _logits(model: SplitModel, features: Tensor, samples: Samples) -> Tensor:
-    return logits_from(model, features, samples.biases).cpu()
+def _decided(decision: Decision, model: str, outputs: Tensor, biases: Tensor) -> Tensors:
+    scores = decision.task.scores(decision.calibrated(outputs, biases))
+    return {model: decision.decided(outputs, biases), f"scores/{model}": scores}
 
 
-def _count(client: Client, logits: Tensors) -> RoundScores:
-    test, shape = client.data.test, client.run.schema.group_shape
-    own = _hits(logits["personal"], test)
-    if "test" not in logits:
-        return RoundScores(zeros(2, *shape), own)
-    return RoundScores(count_answers(logits["test"], test, shape), own)
+def _sums(client: Client, request: Score, answers: Tensors) -> Tensors:
+    schema, test, answers = client.run.schema, client.data.test, _in_sum(client, answers)
+    task, codes, layout = schema.task, schema.group_shape[:1], request.parts(schema)
+    sums = dict(_shared_sums(client, answers)) if "shared" in answers else {}
+    for name in filter(answers.__contains__, OWN):
+        sums |= _scoped(name, tally(task, answers[name], test.labels, test.biases[:, :0], codes))
+        scores, truths = answers[f"scores/{name}"], task.truths(test.labels)
+        sums[f"chances/{name}"] = binary.sum_chances(scores, truths, binary.everyone(len(test)), 1)[
+            0
+        ]
+    personal, usual = _hits(answers["own"], test), task.offsets(_training_rows(client) + 0.5)
+    steps = round(SPREAD_STEPS * int(personal[0]) / max(len(test), 1))
+    by_code = [
+        sums.get(k, layout[k]).reshape(2, *codes, -1).sum(2).cumsum(0) for k in ("own", "test")
+    ]
+    sums |= {
+        "personal": personal,
+        "late": personal * (client.name in request.late),
+        "floor": _hits(usual.expand(len(test), -1), test),
+        "spread": torch.tensor([len(test) > 0, steps, steps**2]),
+        "repeats": _repeats(client.shard),
+        "missed": torch.tensor([list(map(binary.is_missed, *t.tolist())) for t in by_code]).long(),
+    }
+    if "shared" in answers:
+        if "confusion" in layout:
+            sums["confusion"] = count_groups(test.codes, task.guesses(answers["shared"]), codes * 2)
+        for stage in request.earlier:
+            sums |= _against(client, request, stage, answers)
+    return {name: sums.get(name, nothing) for name, nothing in layout.items()}
 
 
-def _constant(client: Client) -> Tensor:
-    train, schema = client.data.train, client.run.schema
-    rows = count_groups(train.codes, train.biases[:, :0], schema.group_shape[:1])
-    return schema.task.offsets(rows + 0.5).expand(len(client.data.test), -1)
+def _shared_sums(
+    client: Client, answers: Tensors, is_bounded: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    schema, data = client.run.schema, client.data
+
+    def count(outputs: Tensor, samples: Samples, values: Tensor, shape: list[int]) -> Tensors:
+        whole = schema.group_shape[0], *shape
+        return tally(schema.task, outputs, samples.labels, values, whole, is_bounded)
+
+    for scope, name in (("test", "shared"), ("validation", "validation")):
+        rows = getattr(data, scope)
+        yield from _scoped(
+            scope, count(answers[name], rows, rows.biases, [*schema.group_shape[1:]])
+        ).items()
+    values, tables = _attributes(client), []
+    for names, shape in audited(schema).items():
+        found = count(answers["shared"], data.test, torch.cat([values[k] for k in names], 1), shape)
+        tables.append(
+            {k: t.reshape(*t.shape[: -len(shape)], math.prod(shape)) for k, t in found.items()}
+        )
+    for prefix in tables[0] if tables else ():
+        yield f"{prefix}audited", torch.cat([table[prefix] for table in tables], -1)
+
+
+def _scoped(scope: str, sums: Tensors) -> Tensors:
+    return {f"{prefix}{scope}": table for prefix, table in sums.items()}
+
+
+def _against(client: Client, request: Score, stage: str, answers: Tensors) -> Tensors:
+    if not _file(client, stage, "safetensors").exists():
+        return {}
+    earlier, schema = _kept_answers(client, stage), client.run.schema
+    tests = earlier["shared"], answers["shared"], client.data.test, schema.group_shape
+    sums = {f"disagreements/{stage}": count_disagreements(schema.task, *tests)}
+    if request.weighs is not None and len(client.data.validation):
+        both = earlier["validation"], answers["validation"], request.weighs
+        sums[f"evidence/{stage}"] = crossfit.evidence(client, request.counts, "validation", *both)
+    return sums
+
+
+def _figures(client: Client, counts: Tensors, answers: Tensors) -> Figures:
+    task, models, by_code = client.run.schema.task, {}, {}
+    training, truths = _training_rows(client), task.truths(client.data.test.labels)
+    for name in filter(answers.__contains__, ("shared", *OWN)):
+        scope = "test" if name == "shared" else name
+        sums = named_sums(task, counts, scope)
+        sums = {key: table.reshape(len(table), -1).sum(1) for key, table in sums.items()}
+        figures = binary.exact_figures(answers[f"scores/{name}"], truths) | task.figures(sums)
+        models[name] = {key: figures[key] for key in task.measures if key in figures}
+        by_code[name] = sums["hits"].tolist(), sums["rows"].tolist()
+    hits, rows = by_code.get("shared", ([], []))
+    listed = (by_code, training.tolist()) if len(training) <= _MOST_CODES else ({}, [])
+    personal = int(counts["personal"][0]), int(counts["personal"][1])
+    return Figures(personal, (sum(hits), sum(rows)), models, *listed)
+
+
+def _attributes(client: Client) -> Tensors:
+    """Of the test rows, each as [rows, 1]."""
+    schema, data = client.run.schema, client.data
+    columns = dict(zip(schema.audits, data.audits[Split.TEST].T, strict=True))
+    columns |= dict(zip(schema.biases, data.test.biases.T, strict=True))
+    return {name: columns[name][:, None] for name in attributes(schema)}
+
+
+def _training_rows(client: Client) -> Tensor:
+    train = client.data.train
+    return count_groups(train.codes, train.biases[:, :0], client.run.schema.group_shape[:1])
 
 
 def _hits(outputs: Tensor, samples: Samples) -> Tensor:
+    """A row with several answers is partly right."""
     known = (samples.codes >= 0).sum(1).clamp(min=1)
     hits = samples.target.hits(outputs, samples.labels).sum(1) / known
     return torch.tensor([round(float(hits.double().sum())), len(samples)])
@@ -210,26 +257,22 @@ def _repeats(shard: Shard) -> Tensor:
     return torch.from_numpy(groups).unique(return_counts=True)[1].square().sum()
 
 
-def _two_classes(logits: Tensor, test: Samples) -> TwoClasses:
-    hits, rows = count_hits(logits.argmax(1), test.with_biases(test.biases[:, :0]), (2,)).tolist()
-    figures = binary.exact_figures(binary.log_odds(logits), test.labels)
-    return TwoClasses((hits[0], rows[0]), (hits[1], rows[1]), **figures)
+def _keep_answers(client: Client, stage: str, answers: Tensors) -> None:
+    """They stay on the client: to be ranked, and for later stages to be compared with."""
+    if STAGES[stage] is MOVED or not STAGES[stage].is_baseline:
+        kept = {k: answers[k].clone() for k in ("shared", "scores/shared", "validation")}
+        storage.write_tensors(_file(client, stage, "safetensors"), kept, may_wait=True)
 
 
-def _missed(own: TwoClasses | None) -> list[int]:
-    return [int(binary.is_missed(*p)) for p in (own.negative, own.positive)] if own else [0, 0]
+def _kept_answers(client: Client, stage: str) -> Tensors:
+    return _in_sum(client, storage.read_tensors(_file(client, stage, "safetensors"))[0])
 
 
-def _against(client: Client, request: Score, stage: str, logits: Tensors) -> Tensor:
-    shape, earlier = client.run.schema.group_shape, answers.kept_labels(client, stage)
-    if (
-        earlier is None
-        or client.run.schema.task.reads != "names"
-        or client.name in request.earlier[stage]
-    ):  # or they are an older model's
-        return zeros(3, *shape)
-    return count_disagreements(earlier, logits["test"].argmax(1), client.data.test, shape)
+def _in_sum(client: Client, answers: Tensors) -> Tensors:
+    """Of the rows that the client puts into this sum."""
+    test, validation = client.among_whole("test"), client.among_whole("validation")
+    return {k: rows[validation if k == "validation" else test] for k, rows in answers.items()}
 
 
-def _figures_file(client: Client, stage: str) -> Path:
-    return client.folder / "figures" / f"{STAGES[stage].name}.json"
+def _file(client: Client, stage: str, suffix: str) -> Path:
+    return client.folder / "scored" / f"{STAGES[stage].name}.{suffix}"

@@ -1,23 +1,35 @@
-"""A client's part in fitting a decision offset for each bias value."""
+"""A client's part in fitting a model's calibration, its rule and any decision offsets."""
 
-import math
-
-import numpy as np
 import torch
+from torch import Tensor
 
-from bise_pruning.graph.surgery import cut
+from bise_pruning.samples.indexed import Samples
 from clients.node.client import Client
-from fl_debias.protocol.thresholds import CountTrainingScores, ScoreCounts
-from fl_debias.scores.binary import count_scores, log_odds
+from fl_debias.base.tensors import Tensors
+from fl_debias.models.split import SplitModel
+from fl_debias.models.thresholded import logits_from
+from fl_debias.protocol.thresholds import CountTrainingScores
+from fl_debias.scores.binary import count_scores, everyone
+
+
+def count(client: Client, request: CountTrainingScores) -> Tensors:
+    model, schema = client.model_of(request.model, request.plan), client.run.schema
+    counts, task = request.parts(schema), schema.task
+    for split, like in counts.items():
+        if request.with_training or split != "train":
+            samples: Samples = getattr(client.data, split)
+            values = everyone(len(samples))
+            for own, size in zip(samples.biases.T, schema.group_shape[1:], strict=False):
+                values = values * size + own[:, None] if request.by_bias else values
+            scores, truths = task.scores(outputs_of(model, samples)), task.truths(samples.labels)
+            counts[split] = count_scores(scores, truths, values, len(like), request.edges)
+    return (
+        {k: own / len(task.questions) ** 0.5 for k, own in counts.items()}
+        if request.noise
+        else counts
+    )
 
 
 @torch.no_grad()
-def count(client: Client, request: CountTrainingScores) -> ScoreCounts:
-    model = cut(client.run.skeleton, request.plan).placed(client.run.device)
-    model.load_state_dict(request.model)
-    shape, splits = client.run.schema.group_shape[1:], (client.data.train, client.data.validation)
-    scores = log_odds(torch.cat([model.head(model.features(own)) for own in splits])).cpu()
-    labels = torch.cat([own.labels for own in splits])
-    biases = torch.cat([own.biases for own in splits]).numpy()
-    values = torch.from_numpy(np.ravel_multi_index(biases.T, shape))[:, None]
-    return ScoreCounts(count_scores(scores, labels, values, math.prod(shape), request.edges))
+def outputs_of(model: SplitModel, samples: Samples, offset: Tensor | float = 0) -> Tensor:
+    return logits_from(model, model.features(samples) + offset, samples.biases).cpu()

@@ -10,6 +10,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.folders.run import RunFolder
 from fl_debias.report.comparison import Comparison
 from fl_debias.report.run import write_report
+from fl_debias.report.summary import summarise
 from fl_debias.report.terminal import print_summary
 
 
@@ -26,7 +27,7 @@ def rebuild(paths: Sequence[Path], out: Path | None, console: Console) -> None:
         raise UserError("No run there is finished. Use `fl-debias resume` first.")
     for run in filter(_is_complete, runs):
         run.require_writable()
-        write_report(run, run.summary())
+        write_report(run, summarise(run, "completed"))
     if len(runs) == 1 and out is None:
         print_summary(console, runs[0])
     else:

@@ -13,6 +13,7 @@ from fl_debias.data.settings import BENCHMARKS, DataSettings, PartitionSettings
 from fl_debias.data.sources import MAX_CLIENTS
 from fl_debias.debiasing.settings import BiseSettings
 from fl_debias.models.build import ModelSettings
+from fl_debias.models.decision import DecisionSettings
 from fl_debias.protocol.privacy import PrivacySettings
 from fl_debias.scores.choice import Goal
 
@@ -27,6 +28,7 @@ STATE = (
     "data.all_test",
     "data.as_held",
     "data.parsing",
+    "data.backbone",
 )
 
 
@@ -47,8 +49,9 @@ class Config(Settings):
     """Share of the clients that each training round samples."""
     late_clients: int = Field(default=0, ge=0)
     """The last so many clients join only after training, and calibrate an offset alone."""
-    goal: Goal = "balanced"
-    """What debiasing aims at, and what picks the stage that is used by default."""
+    goal: Goal | None = None
+    """What debiasing, the choice of stage and every decision rule aim at. By default `balanced`,
+    but the global model gives its likeliest answer unless a class is rare."""
     thresholds: bool = False
     """For two classes, add the stage `thresholded`: a decision offset for each bias value, which
     must then be known when predicting."""
@@ -88,6 +91,7 @@ class Config(Settings):
     dbe: DbeSettings = DbeSettings()
     calibration: CalibrationSettings = CalibrationSettings()
     bise: BiseSettings = BiseSettings()
+    decision: DecisionSettings = DecisionSettings()
     privacy: PrivacySettings = PrivacySettings()
 
     @property
@@ -98,7 +102,7 @@ class Config(Settings):
     def fits_head(self) -> bool:
         """Whether the model is a head that comes from exact sums, and not from local steps."""
         is_plain = self.algorithm.name == "fedavg" and not self.privacy.is_private
-        return self.model.name == "linear" and is_plain
+        return self.model.name == "linear" and is_plain and not self.model.unfreeze
 
     @property
     def has_prbm(self) -> bool:

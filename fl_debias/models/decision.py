@@ -22,6 +22,7 @@ _AIMS = {
     "balanced": "so that every group counts alike",
     "worst-group": "for the worst group",
     "accuracy": "for overall accuracy",
+    "likeliest": "for overall accuracy",
 }
 
 
@@ -77,10 +78,14 @@ class Decision(nn.Module):
         rule = fields.get("rule", "model")
         aim = _AIMS.get(rule) or f"to find {fields.get('sensitivity', 0):.0%} of the positive rows"
         if "thresholds" not in fields:
-            weighed = "" if rule == "model" else f", as it was trained {aim}"
+            weighed = "" if rule in ("model", "likeliest") else f", as it was trained {aim}"
             return f"It gives the answer that the model rates highest{weighed}."
         if not task.is_yes_or_no:
-            how = "highest" if rule == "accuracy" else "highest beside that class's usual share"
+            how = (
+                "highest"
+                if rule in ("accuracy", "likeliest")
+                else "highest beside that class's usual share"
+            )
             return f"It answers with the class whose probability is {how}."
         pairs = zip(task.questions, fields["thresholds"], strict=True)
         lines = ", ".join(f"'{name}' above a risk of {risk:.1%}" for name, risk in pairs)

@@ -5,16 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fl_debias.base.storage import Json
-from fl_debias.debiasing.stages import GLOBAL, STAGES
+from fl_debias.debiasing.stages import GIVEN, MOVED, STAGES
 from fl_debias.folders.run import RunFolder
-from fl_debias.report.figures import HELD_OUT, Scorer, tables
-from fl_debias.report.tables import listed, used_stage
+from fl_debias.report.figures import Scorer
+from fl_debias.report.tables import Summary, listed, used_stage
 from fl_debias.scores.binary import is_missed
 from fl_debias.scores.paired import LEVEL
+from fl_debias.scores.results import StageResult
+from fl_debias.tasks.base import Task
 
 _MOST_OF_A_KIND = 3
 _MISCALIBRATED = 0.1  # between the mean predicted chance and the share observed
-_CLASSES = "negative", "positive"
+_RATES = "specificity", "sensitivity"
 
 
 def on_absences(folder: RunFolder, choice: Json | None) -> list[str]:
@@ -36,45 +38,44 @@ def on_absences(folder: RunFolder, choice: Json | None) -> list[str]:
     return warnings
 
 
-def on_models(summary: Json, results: Json, scorer: Scorer) -> list[str]:
-    used, labels = used_stage(summary), scorer.schema.task.code_names
+def on_models(summary: Summary, results: dict[str, StageResult], scorer: Scorer) -> list[str]:
+    used, task, warnings = used_stage(summary), scorer.schema.task, []
+    own, title = summary["stages"][used], STAGES[used].title
+    for place, scores in (("", own), (" at the held-out clients", own.get("held_out", {}))):
+        warnings += _few(list(_missed_groups(scores, task, title, place)))
+        warnings += _few(list(_miscalibrated(scores, task, title, place)))
     stored = {name: results[name] for name in summary["stages"]}
-    warnings = []
-    if "by_bias" in summary["stages"][used]:
-        own, title = summary["stages"][used], STAGES[used].title
-        for place, scores in (("", own), (" at the held-out clients", own.get("held_out", {}))):
-            warnings += _few(list(_missed_groups(scores, title, place, labels)))
-            warnings += _miscalibrated(scores, title, place, labels[1])
-        is_named = any(stored[used]["clients"].values())
-        warnings += missed_at_clients(stored, used, labels) if is_named else []
-        warnings += [] if is_named else _missed_somewhere(stored[used], title, labels)
+    if any(stored[used].clients.values()):
+        warnings += missed_at_clients(stored, used, task)
+    elif task.is_yes_or_no:
+        warnings += _few(list(_missed_somewhere(stored[used], title, task.code_names)))
     return [*warnings, *_beaten(summary, results, scorer)]
 
 
-def missed_at_clients(results: Json, used: str, labels: list[str]) -> list[str]:
+def missed_at_clients(results: dict[str, StageResult], used: str, task: Task) -> list[str]:
     """Of each stage's own models, and of the shared model that is used."""
     found: dict[tuple[str, str, int, int, int], list[str]] = defaultdict(list)
-    for stage in sorted(results, key=lambda name: name != used):
-        for client, own in results[stage].get("clients", {}).items():
-            is_shared_only = client in results[stage].get("held_out", [])
-            for model, figures in own.get("two_classes", {}).items():
-                if stage != used if model == "test" else is_shared_only:
+    for stage in sorted(results, key=lambda name: name != used) if task.is_yes_or_no else ():
+        for client, own in results[stage].clients.items():
+            is_shared_only = client in results[stage].held_out or stage == GIVEN.name
+            for model, by_code in own.get("by_code", {}).items():
+                if stage != used if model == "shared" else is_shared_only or model != "own":
                     continue
-                for label, (hits, rows) in enumerate(figures[side] for side in _CLASSES):
+                for code, (hits, rows) in enumerate(zip(*by_code, strict=True)):
                     if is_missed(hits, rows):
-                        found[client, model, label, hits, rows].append(STAGES[stage].title)
+                        found[client, model, code, hits, rows].append(STAGES[stage].title)
     return _few(
         [
-            f"At '{client}', {'the shared' if model == 'test' else 'its own'} model "
-            f"({listed(stages)}) {_calls(hits, rows, labels, label)}."
-            for (client, model, label, hits, rows), stages in found.items()
+            f"At '{client}', {'the shared' if model == 'shared' else 'its own'} model "
+            f"({listed(stages)}) {_calls(hits, rows, task.code_names, code)}."
+            for (client, model, code, hits, rows), stages in found.items()
         ]
     )
 
 
-def _calls(hits: int, rows: int, labels: list[str], label: int) -> str:
+def _calls(hits: int, rows: int, names: list[str], code: int) -> str:
     many = f"{rows - hits:,} of the" if hits else "all"
-    return f"answers '{labels[1 - label]}' for {many} {rows:,} test rows labelled '{labels[label]}'"
+    return f"answers '{names[code ^ 1]}' for {many} {rows:,} test rows labelled '{names[code]}'"
 
 
 def _few(warnings: list[str]) -> list[str]:
@@ -82,55 +83,76 @@ def _few(warnings: list[str]) -> list[str]:
     return [*shown[:-1], f"{shown[-1]} Failures like it: {more:,} more."] if more > 0 else shown
 
 
-def _missed_somewhere(result: Json, title: str, labels: list[str]) -> Iterator[str]:
+def _missed_somewhere(result: StageResult, title: str, names: list[str]) -> Iterator[str]:
     """Under secure sums, only how many clients it happened to."""
-    counts = [own["missed"] for part in ("", HELD_OUT) if "missed" in (own := tables(result, part))]
+    counts = [
+        own.counts["missed"] for own in (result.trained, result.apart) if "missed" in own.counts
+    ]
     for at, model in enumerate(("own", "shared")):
-        for label, name in enumerate(labels):
-            if clients := sum(int(own[at, label]) for own in counts):
+        for code, name in enumerate(names):
+            if clients := sum(int(own[at, code]) for own in counts):
                 yield (
                     f"At {clients:,} of the clients, the {model} model ({title}) gets hardly any "
                     f"test row labelled '{name}' right. Each site's own report says if it is one."
                 )
 
 
-def _missed_groups(scores: Json, title: str, place: str, labels: list[str]) -> Iterator[str]:
+def _missed_groups(scores: Json, task: Task, title: str, place: str) -> Iterator[str]:
+    for name, own in scores.get("by_class", {}).items():
+        if is_missed(hits := round((own["sensitivity"] or 0) * own["rows"]), own["rows"]):
+            found = f"only {hits:,}" if hits else "none"
+            yield (
+                f"The {title} model finds {found} of the {own['rows']:,} test rows labelled "
+                f"'{name}'{place}."
+            )
     groups = {
-        f" with {bias} '{value}'": own
-        for bias, values in scores.get("by_bias", {}).items()
+        f" with {attribute} '{value}'": own
+        for attribute, values in (scores.get("by_bias", {}) | scores.get("by_audit", {})).items()
         for value, own in values.items()
     }
-    for label, rate in enumerate(("specificity", "sensitivity") if "by_bias" in scores else ()):
-        for which, own in ({"": scores} | groups).items():
-            rows = own["rows_by_class"][label]
-            if is_missed(hits := round((own[rate] or 0) * rows), rows):
-                yield f"The {title} model {_calls(hits, rows, labels, label)}{which}{place}."
-                if own is scores:
+    for code in range(len(task.code_names)) if task.is_yes_or_no and "rows" in scores else ():
+        for which, every in ({"": scores} | groups).items():
+            own = _by_question(every, task)[task.questions[code // 2]]
+            rows, rate = own["rows_by_class"][code % 2], own[_RATES[code % 2]]
+            if is_missed(hits := round((rate or 0) * rows), rows):
+                yield (
+                    f"The {title} model {_calls(hits, rows, task.code_names, code)}{which}{place}."
+                )
+                if every is scores:
                     break
 
 
-def _miscalibrated(scores: Json, title: str, place: str, positive: str) -> Iterator[str]:
-    if (predicted := scores.get("predicted_rate")) is not None:
-        observed, by_chance = scores["observed_rate"], 1 / math.sqrt(scores["rows"])
-        if abs(predicted - observed) > max(_MISCALIBRATED, by_chance):
-            yield (
-                f"Do not read the {title} model's probabilities as risks{place}: it gives "
-                f"'{positive}' {predicted:.0%} on average, and {observed:.0%} of the rows have it."
-            )
+def _by_question(scores: Json, task: Task) -> Json:
+    return dict(scores.get("by_label") or dict.fromkeys(task.questions, scores))
 
 
-def _beaten(summary: Json, results: Json, scorer: Scorer) -> Iterator[str]:
-    stages = [name for name in summary["stages"] if name != GLOBAL.name]
-    for name, baseline in summary["baselines"].items():
-        level = LEVEL / len(stages) / len(summary["baselines"])
+def _miscalibrated(scores: Json, task: Task, title: str, place: str) -> Iterator[str]:
+    for name, own in _by_question(scores, task).items():
+        if (predicted := own.get("predicted_rate")) is not None:
+            observed, by_chance = own["observed_rate"], 1 / math.sqrt(sum(own["rows_by_class"]))
+            if abs(predicted - observed) > max(_MISCALIBRATED, by_chance):
+                yield (
+                    f"Do not read the {title} model's probabilities as risks{place}: it gives "
+                    f"'{name}' {predicted:.0%} on average, and {observed:.0%} of the rows have it."
+                )
+
+
+def _beaten(summary: Summary, results: dict[str, StageResult], scorer: Scorer) -> Iterator[str]:
+    stages, task = list(summary["stages"])[1:], scorer.schema.task
+    baselines = {k: own for k, own in summary["baselines"].items() if k != MOVED.name}
+    measure = task.measures[key := task.goals["balanced"]]
+    for name, baseline in baselines.items():
+        level = LEVEL / max(1, len(stages)) / len(baselines)
         beaten = [
-            f"the {STAGES[stage].title} model ({change['before']:.1%})"
+            f"the {STAGES[stage].title} model ({measure.show(change['before'])})"
             for stage in stages
-            for change in scorer.changes(results, stage, name, level=level)
-            if (change["measure"], change["finding"]) == ("balanced_accuracy", "better")
+            for change in scorer.changes(
+                stage, results[stage].trained, results[name].trained, level
+            )
+            if (change["measure"], change["finding"]) == (key, "better")
         ]
         if beaten:
             yield (
-                f"A baseline wins: {STAGES[name].title} reaches {baseline['balanced_accuracy']:.1%}"
-                f" balanced accuracy, more than {listed(beaten)}."
+                f"A baseline wins: {STAGES[name].title} reaches {measure.title} "
+                f"{measure.show(baseline[key])}, better than {listed(beaten)}."
             )

@@ -74,13 +74,14 @@ def curves(title: str, series: Series, x_label: str, as_percent: bool = True) ->
     return _url(png)
 
 
-def calibration(series: Series) -> str:
+def calibration(title: str, series: Series) -> str:
     png = io.BytesIO()
-    with _chart(png, "Observed share by predicted probability", 4.2) as axes:
+    with _chart(png, f"{title}: observed share by predicted risk", 4.2) as axes:
         for x, y in series.values():
             axes.plot(x, y, marker=".")
         _legend(axes, list(series), 4)
-        axes.plot([0, 1], [0, 1], color="0.6", linestyle=":")
+        most = max(max(*x, *y) for x, y in series.values())
+        axes.plot([0, most], [0, most], color="0.6", linestyle=":")
         axes.set(xlabel="predicted", ylabel="observed")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
@@ -102,11 +103,24 @@ def bars(title: str, names: Sequence[str], series: Mapping[str, Sequence[float]]
     return _url(png)
 
 
-def heat_map(title: str, accuracies: Array, labels: Sequence[str], values: Sequence[str]) -> str:
+def confusion(counts: Array, names: Sequence[str]) -> str:
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    return heat_map("Rows by label and answer", shares, names, names, counts)
+
+
+def heat_map(
+    title: str,
+    accuracies: Array,
+    labels: Sequence[str],
+    values: Sequence[str],
+    counts: Array | None = None,
+) -> str:
     """Labels down, bias values across. A group with no test data is grey."""
     png = io.BytesIO()
     with _chart(png, title, 4.2) as axes:
-        colours = matplotlib.colormaps["RdYlBu"].with_extremes(bad="0.85")
+        colours = matplotlib.colormaps["RdYlBu" if counts is None else "Blues"].with_extremes(
+            bad="0.85"
+        )
         axes.imshow(accuracies, cmap=colours, vmin=0, vmax=1, aspect="auto")
         axes.set_xticks(*_ticks(values), rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(*_ticks(labels))
@@ -114,11 +128,15 @@ def heat_map(title: str, accuracies: Array, labels: Sequence[str], values: Seque
         if max(accuracies.shape) <= 16:
             for (row, column), value in np.ndenumerate(accuracies):
                 if not np.isnan(value):
-                    ink = "black" if 0.15 < value < 0.85 else "white"
+                    ink = (
+                        "black"
+                        if (0.15 < value < 0.85 if counts is None else value < 0.6)
+                        else "white"
+                    )
                     axes.text(
                         column,
                         row,
-                        f"{100 * value:.0f}",
+                        f"{100 * value if counts is None else counts[row, column]:.0f}",
                         ha="center",
                         va="center",
                         color=ink,

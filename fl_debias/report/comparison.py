@@ -16,7 +16,7 @@ from fl_debias.report import charts
 from fl_debias.report.labels import labels
 from fl_debias.report.page import Section, write_page
 from fl_debias.report.run import feature_maps, series
-from fl_debias.report.tables import Rows, percent, scaled, used_stage
+from fl_debias.report.tables import Rows, percent, scaled
 
 _MOST_FEATURE_MAPS = 20
 
@@ -31,7 +31,7 @@ class _Column:
 
     def values(self, runs: Sequence[RunFolder]) -> list[float]:
         summaries = (run.summary() for run in runs)
-        found = [own | {"used": own["stages"][used_stage(own)]} for own in summaries]
+        found = [own | {"used": own["stages"][own["chosen"]]} for own in summaries]
         for key in self.path:
             found = [value[key] for value in found if value.get(key) is not None]
         return [float(value) for value in found]  # type: ignore[arg-type]
@@ -60,6 +60,8 @@ _COLUMNS = (
     _Column("chosen_balanced_accuracy", "balanced", ("used", "balanced_accuracy")),
     _Column("chosen_worst_group_accuracy", "worst group", ("used", "worst_group_accuracy")),
     _Column("chosen_auc", "AUC", ("used", "auc"), "{:.3f}".format),
+    _Column("chosen_mae", "MAE", ("used", "mae"), "{:.4g}".format),
+    _Column("chosen_r2", "R²", ("used", "r2"), "{:.3f}".format),
 )
 
 
@@ -75,7 +77,7 @@ class Comparison:
             column
             for column in _COLUMNS
             if column.always
-            or (column.values(runs) and (self.debiased or column.name == "mdl_bits"))
+            or (column.values(runs) and (self.debiased or "accuracy" not in column.name))
         ]
 
     def table(self) -> Rows:
@@ -157,7 +159,7 @@ class Comparison:
 
 def _chosen(runs: Sequence[RunFolder]) -> str:
     """As in: finetuned (2), global (1)."""
-    counts = Counter(used_stage(run.summary()) for run in runs).most_common()
+    counts = Counter(run.summary()["chosen"] for run in runs).most_common()
     return ", ".join(name + f" ({seeds})" * (len(counts) > 1) for name, seeds in counts)
 
 

@@ -1,33 +1,36 @@
-"""The report's sections on groups: intervals, gaps, heat maps and group sizes."""
+"""The report's sections on the groups of label and bias: intervals, gaps, heat maps and sizes."""
 
 from collections.abc import Iterator
 
-import numpy as np
-import torch
-
 from bise_pruning.samples.weights import TINY_GROUP, against_labels
 from fl_debias.base.storage import Json
-from fl_debias.data.dataset import Schema
-from fl_debias.debiasing.stages import GLOBAL, STAGES
+from fl_debias.debiasing.stages import MOVED, STAGES
 from fl_debias.report import charts
-from fl_debias.report.figures import Scorer, tables
+from fl_debias.report.figures import Scorer
 from fl_debias.report.page import Section
-from fl_debias.report.tables import ACCURACIES, GAPS, Rows, measure_name, percent
+from fl_debias.report.tables import GAPS, Rows, Summary, measure_of, task_of, with_interval
+from fl_debias.scores.counts import named_sums
 from fl_debias.scores.fairness import wilson
+from fl_debias.scores.results import StageResult
 
 _MOST_GROUPS = 20
 _MARKS = {"better": "▲ ", "worse": "▼ "}
 
 
-def fairness_sections(stages: Json, results: dict[str, Json], scorer: Scorer) -> Iterator[Section]:
-    if not all("intervals" in own for own in stages.values()):
+def fairness_sections(
+    summary: Summary, results: dict[str, StageResult], scorer: Scorer
+) -> Iterator[Section]:
+    stages, schema = summary["stages"], scorer.schema
+    if not all("rows" in own for own in stages.values()):
         return
-    schema = scorer.schema
-    tests = {stage: torch.tensor(result["counts"]["test"]) for stage, result in results.items()}
-    for position, (bias, values) in enumerate(schema.biases.items()):
+    for position, (bias, values) in enumerate(
+        schema.biases.items() if schema.task.questions else ()
+    ):
         drawn = {}
-        for stage, test in tests.items():
-            hits, totals = (against_labels(table, position) for table in test)
+        for stage in stages:
+            hits, totals = (
+                against_labels(table, position) for table in results[stage].trained.counts["test"]
+            )
             title = f"{STAGES[stage].title.capitalize()} model"
             drawn[title] = charts.heat_map(
                 title, (hits / totals).numpy(), schema.task.code_names, values
@@ -37,67 +40,72 @@ def fairness_sections(stages: Json, results: dict[str, Json], scorer: Scorer) ->
             "where label and bias go together."
         )
         yield Section(f"Accuracy by label and {bias}", [text], charts=drawn)
-    yield _measures(stages)
-    yield _groups(tests, schema, scorer.repeats(tables(results[GLOBAL.name])).in_group)
+    yield _measures(summary)
+    yield _groups({stage: results[stage] for stage in stages}, scorer)
 
 
-def _with_interval(value: float, bounds: list[float]) -> str:
-    return f"{percent(value)} ({100 * bounds[0]:.1f} to {100 * bounds[1]:.1f})"
-
-
-def measure_rows(stages: Json) -> Rows:
+def measure_rows(summary: Summary, stages: Json) -> Rows:
     """Each measure with its interval, and what the paired test found."""
+    task, first = task_of(summary), next(iter(stages.values()))
+    keys = [key for key in ("auc", "r2", *task.goals.values()) if first.get(key) is not None]
     rows = [["measure", *(STAGES[stage].title for stage in stages)]]
-    gaps = [(key, bias) for bias in stages[GLOBAL.name]["gaps"] for key in GAPS]
-    for key, bias in [*((key, None) for key in ACCURACIES), *gaps]:
-        rows.append([measure_name({"measure": key, "bias": bias})])
+    for key, bias in [*((k, None) for k in keys), *((k, b) for b in first["gaps"] for k in GAPS)]:
+        rows.append([(measure := measure_of(task, key, bias)).title])
         for own in stages.values():
-            if bias is None:
-                cell = _with_interval(own[key], own["intervals"][key])
-            else:
-                cell = _with_interval(*(own["gaps"][bias][key][k] for k in ("gap", "interval")))
+            gap = (
+                own["gaps"][bias][key]
+                if bias
+                else {"gap": own[key], "interval": own["intervals"].get(key)}
+            )
             findings = {(c["measure"], c["bias"]): c["finding"] for c in own.get("changes", [])}
-            rows[-1].append(_MARKS.get(findings.get((key, bias), ""), "") + cell)
+            mark = _MARKS.get(findings.get((key, bias), ""), "")
+            rows[-1].append(mark + with_interval(measure, gap["gap"], gap["interval"]))
     return rows
 
 
-def _measures(stages: Json) -> Section:
-    text = ["With 95% confidence intervals for the sampling of the test data."]
-    if any(own.get("changes") for own in stages.values()):
+def _measures(summary: Summary) -> Section:
+    first, *later = summary["stages"].items()
+    moved = [own for own in summary["baselines"].items() if own[0] == MOVED.name]
+    text = ["In brackets are 95% confidence intervals, for the sampling of the test data."]
+    if any(own.get("changes") for _, own in later):
         text[0] += (
-            " A paired test on the same rows marks a gain over the global model with ▲, and a "
-            "loss with ▼. It can see a change even where two intervals overlap."
+            " A paired test on the same rows marks a gain over the global model under the same "
+            "kind "
+            "of rule with ▲, and a loss with ▼. It can see a change even where two intervals "
+            "overlap."
         )
-    if stages[GLOBAL.name]["gaps"]:
+    if first[1]["gaps"]:
         text.append(
             "The demographic parity gap is the largest difference between bias values in how often "
             "a class is predicted. The equalised odds gap is the largest in its true or false "
             "positive rate. Smaller is fairer."
         )
-    return Section("Fairness", text, table=measure_rows(stages))
+    return Section("Fairness", text, table=measure_rows(summary, dict([first, *moved, *later])))
 
 
-def _groups(tests: dict[str, torch.Tensor], schema: Schema, repeats: float) -> Section:
-    hits, totals = tests[GLOBAL.name].numpy()
-    present = sorted(zip(*np.nonzero(totals), strict=True), key=lambda at: hits[at] / totals[at])
-    rows = [["label", *schema.biases, "test samples", *(STAGES[stage].title for stage in tests)]]
-    for at in present[:_MOST_GROUPS]:
-        names = [
-            own[code]
-            for own, code in zip((schema.task.code_names, *schema.biases.values()), at, strict=True)
-        ]
-        scores = [(test.numpy()[0][at], test.numpy()[1][at]) for test in tests.values()]
-        cells = [
-            _with_interval(hit / size, list(map(float, wilson(hit, size, 1, repeats))))
-            for hit, size in scores
-        ]
-        rows.append([*names, f"{totals[at]:,}", *cells])
-    shown = f"The {_MOST_GROUPS} of {len(present):,} groups that the global model serves worst."
-    tiny = sum(totals[at] < TINY_GROUP for at in present)
-    warning = f"{tiny:,} groups have under {TINY_GROUP} test samples, so their figures are rough."
-    return Section(
-        "Groups",
-        [shown] if len(present) > _MOST_GROUPS else [],
-        [warning] if tiny else [],
-        table=rows,
+def _groups(results: dict[str, StageResult], scorer: Scorer) -> Section:
+    schema, task, counts = (
+        scorer.schema,
+        scorer.schema.task,
+        [r.trained.counts for r in results.values()],
     )
+    sums, repeats = [named_sums(task, own, "test") for own in counts], scorer.repeats(counts[0])
+    means = [task.summed_merits(own)[0] / own["rows"] for own in sums]
+    totals, measure = sums[0]["rows"], task.measures[task.goals["accuracy"]]
+    present = sorted(map(tuple, totals.nonzero().tolist()), key=lambda at: float(means[0][at]))
+    rows = [["label", *schema.biases, "test rows", *(STAGES[stage].title for stage in results)]]
+    for at in present[:_MOST_GROUPS]:
+        names = zip((task.code_names, *schema.biases.values()), at, strict=True)
+        rows.append([*(own[code] for own, code in names), f"{int(totals[at]):,}"])
+        for own, mean in zip(sums, means, strict=True):
+            bounds = wilson(own["hits"][at].numpy(), own["rows"][at].numpy(), 1, repeats.in_group)
+            ends = map(float, bounds) if task.questions else None
+            rows[-1].append(with_interval(measure, task.from_merit(float(mean[at])), ends))
+    text = f"Each group's {measure.title.removeprefix('overall ')}."
+    if len(present) > _MOST_GROUPS:
+        text += (
+            f" These are the {_MOST_GROUPS} of {len(present):,} that the first model serves worst."
+        )
+    tiny = int(((totals > 0) & (totals < TINY_GROUP)).sum())
+    warning = f"{tiny:,} groups have under {TINY_GROUP} test rows, so their figures are rough."
+    return Section("Groups", [text], [warning] if tiny else [], table=rows)

@@ -1,5 +1,7 @@
-"""One stage's figures in summary.json, from its stored counts. Any count may be lacking."""
+"""One stage's figures in summary.json, from its stored sums. Any of those may be lacking."""
 
+import itertools
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -13,18 +15,24 @@ from fl_debias.base.tensors import Tensors
 from fl_debias.data.benchmarks.mnist import COLOURS
 from fl_debias.data.dataset import Schema
 from fl_debias.folders.run import RunFolder
+from fl_debias.models.decision import Decision
 from fl_debias.protocol.scoring import SPREAD_STEPS
-from fl_debias.scores import paired
-from fl_debias.scores.binary import calibration
-from fl_debias.scores.choice import conflicting_rows
-from fl_debias.scores.counts import accuracy, group_accuracies, pattern_accuracy, weighted_accuracy
-from fl_debias.scores.fairness import Repeats, accuracy_intervals, gaps
+from fl_debias.scores import binary, paired
+from fl_debias.scores.counts import (
+    accuracy,
+    attributes,
+    audited,
+    named_sums,
+    pattern_accuracy,
+    ranked,
+    weighted_accuracy,
+)
+from fl_debias.scores.fairness import Repeats, Z, accuracy_intervals, gaps
+from fl_debias.scores.results import Ranking, StageResult, Tally
+from fl_debias.tasks.base import Task, mean
 
-HELD_OUT = "held_out_"  # before the keys of a result that count the held-out clients' rows
-
-
-def tables(result: Json, part: str = "") -> Tensors:
-    return {name: torch.tensor(table) for name, table in result.get(f"{part}counts", {}).items()}
+FEWEST_JUDGED = 5  # test rows of a group
+_MOST_NAMED = 50
 
 
 @dataclass(frozen=True)
@@ -37,95 +45,196 @@ class Scorer:
     @classmethod
     def of(cls, folder: RunFolder) -> "Scorer":
         config, roster = folder.config(), storage.read_json(folder.roster_file)
-        training = torch.tensor(roster["counts"])
+        schema, training = Schema(**roster["schema"]), torch.tensor(roster["counts"])
         is_weighted = config.thresholds or (config.debiases and not config.infers_bias)
-        weights = (
-            GroupWeights.of_any(training, target=Schema(**roster["schema"]).task)
-            if is_weighted
-            else None
-        )
-        copies = len(COLOURS) if config.data.name == "digits" else 1
-        return cls(Schema(**roster["schema"]), training, weights, copies)
+        weights = GroupWeights.of_any(training, target=schema.task) if is_weighted else None
+        return cls(schema, training, weights, len(COLOURS) if config.data.name == "digits" else 1)
 
     def repeats(self, counts: Tensors) -> Repeats:
-        rows = max(1, int(counts["test"][1].sum()))
+        rows = max(1, int(counts["floor"][1]) if "floor" in counts else 1)
         together = max(1.0, int(counts.get("repeats", 0)) / rows)
         return Repeats(together, together * self.copies)
 
-    def scores(self, result: Json) -> Json:
-        counts, held_out = tables(result), result.get("held_out", [])
-        own = {k: torch.tensor(own["personal"]) for k, own in result["clients"].items() if own}
+    def scores(self, result: StageResult) -> Json:
+        task, counts = self.schema.task, result.trained.counts
+        own = {k: torch.tensor(own["personal"]) for k, own in result.clients.items() if own}
         each = {name: accuracy(hits) for name, hits in own.items()}
-        trained = [s for name, s in each.items() if s is not None and name not in held_out]
-        scores: Json = self._on_test(result, "") | {
-            "personalized_accuracy": accuracy(counts.get("personal")),
-            "parameters": result["parameters"],
-            "macs": result["macs"],
-            "client_spread": statistics.pstdev(trained) if trained else _spread(counts),
-            "validation_accuracy": accuracy(validation := counts.get("validation")),
+        scores = self._on_test(result.trained) | {
+            "parameters": result.parameters,
+            "macs": result.macs,
+            "decision": result.decision
+            | {"text": Decision(self.schema, result.decision).describe()},
         }
+        for key, scope in (("personalized", "own"), ("alone", "alone")):
+            if scope in counts:
+                found = _brief(task.figures(named_sums(task, counts, scope)))
+                scores[key] = found | _calibration(task, counts[f"chances/{scope}"])
+                scores[f"{key}_{task.goals['accuracy']}"] = found[task.goals["accuracy"]]
+        if "rows" in (apart := self._on_test(result.apart)):
+            scores["held_out"] = apart | {"clients": {k: each.get(k) for k in result.held_out}}
+            scores[f"held_out_{task.goals['accuracy']}"] = apart[task.goals["accuracy"]]
+        if "accuracy" not in task.measures:
+            return scores | {"personalized_accuracy": None}
+
+        trained = [s for name, s in each.items() if s is not None and name not in result.held_out]
+        scores.setdefault("personalized_accuracy", accuracy(counts.get("personal")))
+        scores["client_spread"] = statistics.pstdev(trained) if trained else _spread(counts)
+        scores["validation_accuracy"] = accuracy(validation := counts.get("validation"))
         if self.weights:
             scores["weighted_validation_accuracy"] = weighted_accuracy(validation, self.weights)
-        if self.weights and validation is not None:
-            against = conflicting_rows(validation[1], self.weights)
-            scores["conflicting_validation_samples"] = min(against)
-        if self.training.dim() > 2 and scores["accuracy"] is not None:
+        if self.weights and self.weights.conflicts and validation is not None:
+            scores["conflicting_validation_samples"] = min(
+                int(against_labels(validation[1], at)[cells].sum())
+                for at, cells in enumerate(self.weights.conflicts)
+            )
+        if self.training.dim() > 2 and "rows" in scores and "by_label" not in scores:
             scores["pattern_accuracy"] = pattern_accuracy(counts["test"], self.training)
-        if (apart := self._on_test(result, HELD_OUT))["accuracy"] is not None:
-            scores["held_out"] = apart | {"clients": {name: each.get(name) for name in held_out}}
-            scores["held_out_accuracy"] = apart["accuracy"]
-        if late := [own[name] for name in result["late"] if name in own]:
-            counts["late"] = torch.stack(late).sum(0)
-        if result["late"] and "late" in counts:
+        if late := [own[name] for name in result.late if name in own]:
+            counts = counts | {"late": torch.stack(late).sum(0)}
+        if result.late and "late" in counts:
             scores["late_client_accuracy"] = accuracy(counts["late"])
         return scores
 
     def changes(
-        self, results: Json, old: str, new: str, part: str = "", level: float = paired.LEVEL
+        self, old: str, one: Tally, other: Tally, level: float = paired.LEVEL
     ) -> list[Json]:
-        """From one stage to a later one, on the same test rows."""
-        before, after = tables(results[old], part), tables(results[new], part)
-        if self.schema.task.reads != "names" or "test" not in before or "test" not in after:
+        """From the stage `old` to a later one, on the same test rows."""
+        if "test" not in one.counts or "test" not in other.counts:
             return []
-        disagreements, names = after.get(f"disagreements/{old}"), list(self.schema.biases)
-        found = paired.changes(before, after, disagreements, self.repeats(after), level)
+        task, names = self.schema.task, list(self.schema.biases)
+        before, after = (named_sums(task, own.counts, "test") for own in (one, other))
+        split, repeats = other.counts.get(f"disagreements/{old}"), self.repeats(other.counts)
+        found = paired.changes(task, before, after, split, repeats, level)
         return [c | {"bias": None if c["bias"] is None else names[c["bias"]]} for c in found]
 
-    def _on_test(self, result: Json, part: str) -> Json:
-        counts = tables(result, part)
-        scores: Json = group_accuracies(test := counts.get("test"))
-        if test is None or scores["accuracy"] is None:
-            return scores
-        repeats = self.repeats(counts)
-        scores |= {
-            "rows": int(test[1].sum()),
-            "smallest_group": int(test[1][test[1] > 0].min()),
-            "intervals": accuracy_intervals(test, repeats),
-            "gaps": {
-                name: gaps(test, counts["predicted"], bias, repeats)
-                for bias, name in enumerate(self.schema.biases)
-                if "predicted" in counts and self.schema.task.reads == "names"
-            },
-        }
-        if self.schema.task.reads == "names" and len(self.schema.labels) == 2:
-            scores |= self._two_classes(test, result.get(f"{part}ranking"))
-        return scores
+    def group_name(self, at: list[int]) -> str:
+        values = (
+            f"{k} '{own[v]}'"
+            for (k, own), v in zip(self.schema.biases.items(), at[1:], strict=True)
+        )
+        code = self.schema.task.code_names[at[0]]
+        return " with ".join(filter(None, [f"'{code}'", " and ".join(values)]))
 
-    def _two_classes(self, test: Tensor, ranking: Json | None) -> Json:
-        sets = [test.reshape(2, 2, -1).sum(2)]  # in the order of a ranking's
-        for bias in range(len(self.schema.biases)):
-            sets += torch.stack([against_labels(table, bias) for table in test]).unbind(2)
-        found: list[Json] = [
-            {"sensitivity": accuracy(own[:, 1]), "specificity": accuracy(own[:, 0])}
-            | {"rows_by_class": own[1].tolist()}
-            for own in sets
+    def _on_test(self, tally: Tally) -> Json:
+        task, counts = self.schema.task, tally.counts
+        scores: Json = dict.fromkeys((*Task.measures, "auc"))
+        if "test" not in counts or not counts["test"][1].any():
+            return scores
+        sums, test, repeats = named_sums(task, counts, "test"), counts["test"], self.repeats(counts)
+        rows, answers = sums["rows"], task.tables(sums["rows"])
+        scores |= self._of_set(sums, tally.ranking, 0, is_whole=True)
+        worst = (task.summed_merits(sums)[0] / rows).where(rows > 0, torch.inf)
+        unjudged = ((rows < FEWEST_JUDGED) & (rows + self.training > 0)).nonzero().tolist()
+        scores |= {
+            "rows": int(counts["floor"][1])
+            if "floor" in counts
+            else max(int(t.sum()) for t in answers),
+            "smallest_group": int(rows[rows > 0].min()),
+            "worst_group": self.group_name((worst == worst.min()).nonzero()[0].tolist()),
+            "unjudged": len(unjudged),
+            "unjudged_groups": [self.group_name(at) for at in unjudged[:_MOST_NAMED]],
+            "intervals": {},
+            "gaps": {},
+        }
+        if "confusion" in counts:
+            scores["confusion"] = counts["confusion"].tolist()
+        answered = list(scores.get("by_label", {"": scores}).values()) if task.questions else []
+        for own, at in zip(answered, task.tables(torch.arange(len(rows))), strict=False):
+            if test[1, at].any():
+                own["intervals"] = accuracy_intervals(test[:, at], repeats)
+                own["gaps"] = {
+                    name: gaps(test[:, at], sums["predicted"][at], bias, repeats)
+                    for bias, name in enumerate(self.schema.biases)
+                    if "predicted" in sums
+                }
+        if tally.ranking and scores["auc"] is not None:
+            self._add_auc_intervals(scores, tally.ranking, rows, repeats)
+        if judged := {
+            k: own for k, own in scores.get("by_label", {}).items() if "intervals" in own
+        }:
+            key = "balanced_accuracy" if scores["auc"] is None else "auc"
+            name = min(judged, key=lambda k: 2 if judged[k].get(key) is None else judged[k][key])
+            scores["worst_label"] = {"label": name} | judged[name]
+        return scores | self._by_attribute(sums, tally)
+
+    def _of_set(
+        self, sums: Tensors, ranking: Ranking | None, at: int | None, is_whole: bool = False
+    ) -> Json:
+        """Of some test rows, which are set number `at` of the ranking."""
+        task = self.schema.task
+        figures = task.figures(sums) | {
+            "rows": max(int(t.sum()) for t in task.tables(sums["rows"]))
+        }
+        if ranking and at is not None and at < len(ranking["auc"]):
+            areas, each = ranking["auc"][at], figures.get("by_label") or figures.get("by_class", {})
+            chances = torch.tensor(ranking["chances"][at]) if "chances" in ranking else None
+            figures |= {"auc": mean(areas)} | _calibration(task, chances)
+            for question, own in enumerate(each.values()):
+                own["auc"] = areas[question]
+                own |= {} if chances is None else binary.calibration(chances[question, None])
+        return figures if is_whole else {k: v for k, v in figures.items() if k != "by_class"}
+
+    def _add_auc_intervals(
+        self, scores: Json, ranking: Ranking, rows: Tensor, repeats: Repeats
+    ) -> None:
+        """That of a mean is as wide as if its terms went together."""
+        sizes = self.schema.task.by_question(rows.reshape(len(rows), -1).sum(1)) / repeats.overall
+        bounds = [
+            None
+            if area is None or not own.all()
+            else [min(1, max(0, area + z * binary.auc_error(area, *own.tolist()))) for z in (-Z, Z)]
+            for area, own in zip(ranking["auc"][0], sizes, strict=True)
         ]
-        for at, own in enumerate(found if ranking else ()):
-            assert ranking is not None
-            own |= {"auc": ranking["auc"][at]} | calibration(torch.tensor(ranking["chances"][at]))
-        values = iter(found[1:])
-        by_bias = {k: {v: next(values) for v in own} for k, own in self.schema.biases.items()}
-        return found[0] | {"by_bias": by_bias}
+        if known := list(filter(None, bounds)):
+            scores["intervals"]["auc"] = list(map(statistics.fmean, zip(*known, strict=True)))
+        for own, interval in zip(scores.get("by_label", {}).values(), bounds, strict=False):
+            if interval:
+                own["intervals"]["auc"] = interval
+
+    def _by_attribute(self, sums: Tensors, tally: Tally) -> Json:
+        schema, values = self.schema, attributes(self.schema)
+        sets = {
+            own: at
+            for at, own in enumerate(
+                ((k, v) for k, names in ranked(schema).items() for v in names), 1
+            )
+        }
+
+        def each(names: tuple[str, ...], tables: Tensors) -> Json:
+            cells = map(", ".join, itertools.product(*(values[name] for name in names)))
+            return {
+                cell: self._of_set(
+                    {k: t[:, at] for k, t in tables.items()},
+                    tally.ranking,
+                    sets.get((", ".join(names), cell)),
+                )
+                for at, cell in enumerate(cells)
+            }
+
+        by_bias = {
+            name: each((name,), {k: against_labels(table, at) for k, table in sums.items()})
+            for at, name in enumerate(schema.biases)
+        }
+        by_audit, start = {name: by_bias[name] for name in schema.audits if name in by_bias}, 0
+        for names, shape in audited(schema).items() if "audited" in tally.counts else ():
+            cells, every = (
+                slice(start, start := start + math.prod(shape)),
+                named_sums(schema.task, tally.counts, "audited"),
+            )
+            by_audit[", ".join(names)] = each(names, {k: t[:, cells] for k, t in every.items()})
+        return {"by_bias": by_bias} | ({"by_audit": by_audit} if by_audit else {})
+
+
+def _brief(figures: Json) -> Json:
+    return {key: own for key, own in figures.items() if not isinstance(own, dict)}
+
+
+def _calibration(task: Task, chances: Tensor | None) -> Json:
+    """Of many classes, the mean risk is the same for every model."""
+    if chances is None or not task.questions:
+        return {}
+    found = binary.calibration(chances)
+    return found if task.is_yes_or_no else {"calibration_error": found["calibration_error"]}
 
 
 def _spread(counts: Tensors) -> float | None:

@@ -1,5 +1,6 @@
-"""One self-contained HTML page: sections of sentences, a table and charts."""
+"""Sections of sentences, a table and charts, as one self-contained HTML page or as Markdown."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,15 +32,26 @@ _TEMPLATE = """\
   th, td { padding: .3rem .75rem; text-align: right; border-bottom: 1px solid #e6eaef }
   th:first-child, td:first-child, .prose th, .prose td { text-align: left; padding-left: 0 }
   td:first-child { white-space: normal; min-width: 9rem }
+  th { white-space: normal; vertical-align: bottom }
+  .prose td { white-space: normal; vertical-align: top; min-width: 5.5rem; overflow-wrap: anywhere }
+  .prose td:first-child { overflow-wrap: normal; min-width: 6rem }
   .charts { display: grid; gap: 1rem; align-items: start;
             grid-template-columns: repeat(auto-fill, minmax(min(23rem, 100%), 1fr)) }
   img { width: 100% }
   pre { background: #f4f6f8; padding: .75rem; overflow-x: auto; font-size: .85rem }
+  @media print {
+    body { font-size: 9.5pt; line-height: 1.35; padding: 0 }
+    h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1em; break-after: avoid }
+    .lead { font-size: 1.2em } .page { break-before: page } .scroll { overflow: visible }
+    table { font-size: 7.5pt; white-space: normal } .prose { font-size: 9pt }
+    th, td { padding: .15rem .3rem } td:first-child { min-width: 5rem }
+    .charts { grid-template-columns: 1fr 1fr } img, tr, .warning { break-inside: avoid }
+  }
 </style>
 <h1>{{ title }}</h1>
-<p class="subtitle">{{ subtitle }}</p>
+{% if subtitle %}<p class="subtitle">{{ subtitle }}</p>{% endif %}
 {% for section in sections %}
-<h2>{{ section.title }}</h2>
+<h2{% if section.starts_page %} class="page"{% endif %}>{{ section.title }}</h2>
 {% if section.lead %}<p class="lead">{{ section.lead }}</p>{% endif %}
 {% for sentence in section.text %}<p>{{ sentence }}</p>{% endfor %}
 {% for warning in section.warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
@@ -50,7 +62,9 @@ _TEMPLATE = """\
 </div>
 {% if section.table %}
 <div class="scroll"><table{% if section.prose %} class="prose"{% endif %}>
-<tr>{% for cell in section.table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% if section.table[0] | join %}
+<thead><tr>{% for cell in section.table[0] %}<th>{{ cell }}</th>{% endfor %}</tr></thead>
+{% endif %}
 {% for row in section.table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 {% endif %}
@@ -72,9 +86,30 @@ class Section:
     prose: bool = False  # the table holds words, not figures
     code: str = ""
     lead: str = ""  # before the text, in larger type
+    starts_page: bool = False  # in print
 
 
 def write_page(path: Path, title: str, subtitle: str, sections: list[Section]) -> None:
     template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)
     html = template.render(title=title, subtitle=subtitle, sections=sections)
     storage.write_bytes(path, html.encode())
+
+
+def write_markdown(path: Path, title: str, sections: list[Section]) -> None:
+    """Without charts or code."""
+    blocks = [f"# {_plain(title)}"]
+    for section in sections:
+        blocks += [
+            f"## {_plain(section.title)}",
+            *[f"**{_plain(section.lead)}**"] * bool(section.lead),
+        ]
+        blocks += [*map(_plain, section.text), *(f"> {_plain(own)}" for own in section.warnings)]
+        if rows := [list(map(_plain, row)) for row in section.table]:
+            rows.insert(1, ["---"] * len(rows[0]))
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    storage.write_bytes(path, "\n\n".join(blocks).encode() + b"\n")
+
+
+def _plain(text: str) -> str:
+    """A user's text stays text. An underscore within a word means nothing to Markdown."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

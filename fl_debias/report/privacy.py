@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-import torch
-
 from fl_debias.base.storage import Json
 from fl_debias.folders.run import RunFolder
 from fl_debias.protocol.private.account import Account
+from fl_debias.report.tables import Summary
+from fl_debias.scores.results import Tally
 
 _MODES = {
     True: "Secure sums: the server saw each client's sizes and the names in its data, and "
@@ -31,11 +31,11 @@ def privacy_entry(folder: RunFolder) -> Json:
     return {"secure": privacy.secure, "epsilon": epsilon, "delta": privacy.delta}
 
 
-def on_noise(result: Json) -> Iterator[str]:
+def on_noise(tally: Tally) -> Iterator[str]:
     """What the noise in a stage's test counts does to its figures."""
-    if "noised" not in result:
+    if not tally.noise:
         return
-    noise, rows = result["noised"]["noise"], torch.tensor(result["counts"]["test"][1])
+    noise, rows = tally.noise, tally.counts["test"][1]
     if hidden := int((rows == 0).sum()):
         yield (
             f"{hidden:,} of the {rows.numel():,} groups have too few test rows to be told from the "
@@ -49,12 +49,12 @@ def on_noise(result: Json) -> Iterator[str]:
         )
 
 
-def is_noisy(summary: Json) -> bool:
+def is_noisy(summary: Summary) -> bool:
     """Then no change is called better or worse, and no warning rests on a count."""
     return summary.get("privacy", {}).get("epsilon") is not None
 
 
-def privacy_statement(summary: Json) -> str:
+def privacy_statement(summary: Summary) -> str:
     privacy = summary.get("privacy", {})
     mode = (_NOISY_MODES if is_noisy(summary) else _MODES)[bool(privacy.get("secure"))]
     if not is_noisy(summary):

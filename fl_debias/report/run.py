@@ -1,4 +1,4 @@
-"""report.html for one run."""
+"""report.html and model-card.md for one run."""
 
 from collections.abc import Iterator
 
@@ -6,19 +6,15 @@ import numpy as np
 
 from fl_debias.base import storage
 from fl_debias.base.storage import Json
-from fl_debias.data.settings import OWN
-from fl_debias.debiasing.stages import STAGES
 from fl_debias.folders.run import RunFolder
 from fl_debias.report import charts
-from fl_debias.report.classes import class_sections
 from fl_debias.report.fairness import fairness_sections
 from fl_debias.report.figures import Scorer
-from fl_debias.report.held_out import held_out_sections
-from fl_debias.report.page import Section, write_page
-from fl_debias.report.privacy import privacy_statement
-from fl_debias.report.summary import up_to_date
-from fl_debias.report.tables import results_table, scaled, used_stage
-from fl_debias.report.verdict import verdict
+from fl_debias.report.front import front_page
+from fl_debias.report.groups import group_sections
+from fl_debias.report.page import Section, write_markdown, write_page
+from fl_debias.report.summary import results_of
+from fl_debias.report.tables import Summary, results_table, scaled
 
 _CURVES = {
     "accuracy": "global",
@@ -27,39 +23,34 @@ _CURVES = {
 }
 
 
-def write_report(folder: RunFolder, summary: Json) -> None:
-    config, summary, scorer = folder.config(), up_to_date(folder, summary), Scorer.of(folder)
+def write_report(folder: RunFolder, summary: Summary) -> None:
+    config, scorer, results = folder.config(), Scorer.of(folder), results_of(folder)
     schema, clients = scorer.schema, list(storage.read_json(folder.roster_file)["sizes"])
-    stages, used, (headline, *paragraphs) = summary["stages"], used_stage(summary), verdict(summary)
-    results = {stage: result for stage in stages if (result := folder.result(stage))}
-    explanation = (
-        "Test data. Balanced accuracy is the mean over groups, where a group is a label"
-        + (" together with a bias value." if schema.biases else ".")
-        + " Personalised accuracy is each client's own model on its own test data."
-    )
+    front, title = list(front_page(folder, summary, scorer)), f"fl-debias: {folder.path.name}"
+    text = [
+        "Every stage, on test data. Personalised is each client's own model on its own test data. "
+        "MACs are the multiplications for one input.",
+        f"{config.algorithm.name}{' + DBE' * config.dbe.enabled}: {config.rounds} rounds of "
+        f"{summary['seconds_per_round']:.1f} s, {scaled(summary['bytes_sent'], 'B')} sent.",
+    ]
+    stored = {name: results[name] for name in summary["stages"]}
     sections = [
-        Section("Verdict", paragraphs, summary["warnings"], lead=headline),
-        Section("Results", [explanation], table=results_table(summary)),
-        *held_out_sections(stages, used),
-        *fairness_sections(stages, results, scorer),
-        *class_sections(stages, used, results, schema.labels),
-        _learning_curves(folder.metrics(), config.participation < 1),
-        *([_clients(results)] if any(results[used]["clients"].values()) else []),
+        Section(
+            "Results",
+            text[: 1 + bool(summary["bytes_sent"])],
+            table=results_table(summary),
+            starts_page=True,
+        ),
+        *fairness_sections(summary, results, scorer),
+        *group_sections(summary, stored, schema.task),
+        *_learning_curves(folder.metrics(), config.participation < 1, bool(schema.task.questions)),
         *_pruning(folder.result("pruning")),
         *_features(folder.result("analysis"), schema.labels, clients),
         *([Section("Notes on the data", notes)] if (notes := folder.notes()) else []),
-        Section("Privacy", [privacy_statement(summary)]),
         Section("Settings", code=folder.config_file.read_text("utf-8")),
     ]
-    source = (
-        config.data.path.name if config.data.name in OWN and config.data.path else config.data.name
-    )
-    subtitle = (
-        f"{config.algorithm.name}{' + DBE' * config.dbe.enabled} on {source}, "
-        f"{len(clients)} clients, {config.rounds} rounds of {summary['seconds_per_round']:.1f} s, "
-        f"{scaled(summary['bytes_sent'], 'B')} sent, seed {config.seed}"
-    )
-    write_page(folder.report_file, f"fl-debias: {folder.path.name}", subtitle, sections)
+    write_page(folder.report_file, title, "", front + sections)
+    write_markdown(folder.path / "model-card.md", f"Model card: {folder.path.name}", front)
 
 
 def series(metrics: list[Json], phase: str, key: str) -> tuple[list[float], list[float]]:
@@ -80,11 +71,11 @@ def feature_maps(
     return drawn
 
 
-def _learning_curves(metrics: list[Json], is_partial: bool) -> Section:
+def _learning_curves(metrics: list[Json], is_partial: bool, has_hits: bool) -> Iterator[Section]:
     accuracies = {
         name: points
         for key, name in _CURVES.items()
-        if (points := series(metrics, "train", key))[0]
+        if has_hits and len((points := series(metrics, "train", key))[0]) > 1
     }
     drawn = {}
     if accuracies:
@@ -97,24 +88,10 @@ def _learning_curves(metrics: list[Json], is_partial: bool) -> Section:
         drawn["Mask search loss"] = charts.curves(
             "Mask search loss", {"loss": search}, "round", False
         )
-    note = ["Until the last round, accuracy is that of the clients sampled."] if is_partial else []
-    return Section("Learning curves", note, charts=drawn)
-
-
-def _clients(results: dict[str, Json]) -> Section:
-    drawn = {}
-    for stage, result in results.items():
-        shown = {
-            name: [
-                own[key][0] / own[key][1] if own and own[key][1] else np.nan
-                for own in result["clients"].values()
-            ]
-            for key, name in (("test", "shared model"), ("personal", "own model"))
-            if key in result["counts"]
-        }
-        title = f"{STAGES[stage].title.capitalize()} stage"
-        drawn[title] = charts.bars(title, list(result["clients"]), shown)
-    return Section("Accuracy per client", charts=drawn)
+    note = "Until the last round, accuracy is that of the likeliest answer, before any rule"
+    note += ", and of the clients sampled." if is_partial else "."
+    if drawn:
+        yield Section("Learning curves", [note] * bool(accuracies), charts=drawn)
 
 
 def _pruning(pruning: Json | None) -> Iterator[Section]:

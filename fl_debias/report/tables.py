@@ -1,44 +1,82 @@
 """A run's figures as rows of text, for the terminal and the report alike."""
 
+from collections.abc import Iterable, Sequence
+from typing import NotRequired, TypedDict
+
 from fl_debias.base.storage import Json
-from fl_debias.debiasing.stages import GLOBAL, STAGES
+from fl_debias.debiasing.stages import STAGES
+from fl_debias.tasks.base import OF_RISKS, Measure, Task
+from fl_debias.tasks.table import TASKS
 
 Rows = list[list[str]]  # the first is the header
 
-ACCURACIES = {
-    "balanced_accuracy": "balanced accuracy",
-    "worst_group_accuracy": "worst-group accuracy",
-    "accuracy": "overall accuracy",
-}
-CLASS_COLUMNS = "AUC", "sensitivity", "specificity", "predicted", "observed", "calibration error"
 GAPS = {"demographic_parity": "demographic parity", "equalized_odds": "equalised odds"}
-_COLUMNS = {
+MODELS = {"shared": "shared", "own": "own", "alone": "trained alone"}
+_SHORT = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
     "worst_group_accuracy": "worst group",
-    "pattern_accuracy": "by pattern",
-    "personalized_accuracy": "personalised",
-    "late_client_accuracy": "late clients",
-    "held_out_accuracy": "held out",
+    "mae": "MAE",
+    "mean_error": "signed error",
+}
+_OF_OTHERS = {
+    "pattern": "by pattern",
+    "personalized": "personalised",
+    "alone": "alone",
+    "late_client": "late clients",
+    "held_out": "held out",
 }
 
 
-def used_stage(summary: Json) -> str:
-    """The chosen one. A run from before stages were chosen keeps its last."""
-    return str(summary.get("chosen") or list(summary["stages"])[-1])
+class Summary(TypedDict):
+    """summary.json. A stage's figures are those of its task, and docs/report.md lists them."""
+
+    status: str
+    error: str | None
+    task: str
+    rounds: int
+    seconds_per_round: float
+    bytes_sent: int
+    commonest_label_accuracy: float | None
+    mdl_bits: float | None
+    stages: dict[str, Json]
+    baselines: dict[str, Json]
+    usable: bool
+    without_model: dict[str, dict[str, float]]  # what a bias, or the site, scores alone
+    unused_biases: dict[str, float | None]  # that are no inputs, with the AUC if they were
+    suspects: list[Json]
+    warnings: list[str]
+    chosen: NotRequired[str]
+    choice: NotRequired[Json]
+    taken_as_bias: NotRequired[str]
+    privacy: NotRequired[Json]
 
 
-def listed(names: list[str]) -> str:
+def used_stage(summary: Summary) -> str:
+    """The chosen one; until there is one, the first."""
+    return summary.get("chosen") or next(iter(summary["stages"]))
+
+
+def task_of(summary: Summary) -> type[Task]:
+    return TASKS[summary["task"]]
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    names = [*names[:most], f"{len(names) - most:,} more"] if len(names) > most else names
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def measure_name(change: Json) -> str:
-    key = change["measure"]
-    return ACCURACIES.get(key) or f"{GAPS[key]} gap by {change['bias']}"
+def measure_of(task: type[Task], key: str, bias: str | None = None) -> Measure:
+    return Measure(f"{GAPS[key]} gap by {bias}") if bias else task.measures[key]
 
 
 def percent(fraction: float | None) -> str:
-    return "-" if fraction is None else f"{fraction:.1%}"
+    return Measure("").show(fraction)
+
+
+def with_interval(measure: Measure, value: float | None, bounds: Iterable[float] | None) -> str:
+    ends = " to ".join(measure.show(end).rstrip("%") for end in bounds or ())
+    return measure.show(value) + f" ({ends})" * bool(ends)
 
 
 def scaled(value: float | None, unit: str = "") -> str:
@@ -52,14 +90,24 @@ def scaled(value: float | None, unit: str = "") -> str:
     return f"{value:.3g}{prefix}{unit}"
 
 
-def results_table(summary: Json) -> Rows:
-    stages, baselines = summary["stages"], summary.get("baselines", {})
-    columns = [key for key in _COLUMNS if key in stages[GLOBAL.name]]
-    rows = [["model", *(_COLUMNS[key] for key in columns), "parameters", "MACs"]]
-    for name, scores in (stages | baselines).items():
+def results_table(summary: Summary) -> Rows:
+    stages, task = summary["stages"], task_of(summary)
+    first, plain = next(iter(stages.values())), task.goals["accuracy"]
+    columns = {
+        key: own._replace(title=_SHORT.get(key, own.title))
+        for key, own in task.measures.items()
+        if key not in OF_RISKS or (key == "auc" and first[key] is not None)
+    }
+    for whose, title in _OF_OTHERS.items():
+        if first.get(key := f"{whose}_{plain}") is not None:
+            columns[key] = task.measures[plain]._replace(title=title)
+    rows = [["model", *(own.title for own in columns.values()), "parameters", "MACs"]]
+    for name, scores in (stages | summary["baselines"]).items():
         # Baselines are not personalised, so those columns would not compare like with like.
-        blank = () if name in stages else ("personalized_accuracy", "late_client_accuracy")
-        figures = [percent(None if key in blank else scores.get(key)) for key in columns]
+        blank = () if name in stages else ("personalized", "late_client")
+        figures = [
+            own.show(None if k.startswith(blank) else scores.get(k)) for k, own in columns.items()
+        ]
         title = STAGES[name].title + " (chosen)" * (
             name == summary.get("chosen") and len(stages) > 1
         )
@@ -67,24 +115,21 @@ def results_table(summary: Json) -> Rows:
     return rows
 
 
-def class_cells(scores: Json) -> list[str]:
-    """Under CLASS_COLUMNS."""
-    negative, positive = scores["rows_by_class"]
-    return [
-        "-" if scores.get("auc") is None else f"{scores['auc']:.3f}",
-        f"{percent(scores['sensitivity'])} of {positive:,}",
-        f"{percent(scores['specificity'])} of {negative:,}",
-        *(percent(scores.get(k)) for k in ("predicted_rate", "observed_rate", "calibration_error")),
-    ]
-
-
-def client_rows(figures: Json) -> Rows:
-    """From one client's own figures: whose model, and then CLASS_COLUMNS. There is no header."""
-    rows = []
-    for key, model in (("test", "shared"), ("personal", "own")):
-        if own := figures["two_classes"].get(key):
-            pairs = {"specificity": own["negative"], "sensitivity": own["positive"]}
-            rates = {name: hits / n if n else None for name, (hits, n) in pairs.items()}
-            sizes = {"rows_by_class": [n for _, n in pairs.values()]}
-            rows.append([model, *class_cells(own | rates | sizes)])
+def figure_rows(
+    task: type[Task],
+    header: list[str],
+    lines: Sequence[tuple[list[str], Json]],
+    leaving: Sequence[str] = (),
+) -> Rows:
+    """A row for each line's names and figures, with the task's measures that any of them has."""
+    shown = {"rows": Measure("test rows", "{:,}")} | task.measures
+    left = {task.goals["worst-group"], *leaving}
+    shown = {
+        k: m
+        for k, m in shown.items()
+        if k not in left and any(own.get(k) is not None for _, own in lines)
+    }
+    rows = [[*header, *(_SHORT.get(key, own.title) for key, own in shown.items())]]
+    for names, own in lines:
+        rows.append([*names, *(measure.show(own.get(key)) for key, measure in shown.items())])
     return rows

@@ -6,123 +6,218 @@ Only a paired test may call a change better or worse.
 from collections.abc import Iterator
 
 from fl_debias.base.storage import Json
-from fl_debias.debiasing.stages import GLOBAL, PRUNED, STAGES, THRESHOLDED
+from fl_debias.debiasing.stages import GIVEN, GLOBAL, MOVED, PRUNED, STAGES, THRESHOLDED
+from fl_debias.report.figures import FEWEST_JUDGED
 from fl_debias.report.privacy import is_noisy, privacy_statement
-from fl_debias.report.tables import ACCURACIES, listed, measure_name, percent, used_stage
-from fl_debias.scores.choice import MEASURES, TRUSTED_ROWS
+from fl_debias.report.tables import (
+    Summary,
+    listed,
+    measure_of,
+    percent,
+    task_of,
+    used_stage,
+    with_interval,
+)
 
 _FINDINGS = {"better": "Better", "worse": "Worse", "unclear": "No clear change"}
-_LAST_BECAUSE = {
-    "no-validation": "There is no validation data to choose by",
-    "no-bias-labels": "Without bias labels, validation data cannot show what a shortcut costs",
-    None: "This run recorded no choice",
+_TRUSTED_ROWS = 30
+_WORTH_SAYING = 0.005  # of AUC
+_REASONS = {
+    "earned": "It clearly beat the global model on validation data",
+    "cross-fitted": "Validation data alone could not tell it from the global model",
+    "none-earned": "No later stage was shown to beat it",
+    "last-sound": (
+        "The data cannot rank the stages, so the last one that did not break down is taken"
+    ),
+    "no-validation": "There is no validation data to choose by, so the last stage is taken",
+    "as-recorded": "An earlier release made this choice",
 }
 
 
-def verdict(summary: Json) -> list[str]:
+def verdict(summary: Summary) -> list[str]:
     """Paragraphs. The first is the headline."""
+    return [
+        *outcome(summary),
+        *limits(summary),
+        *[privacy_statement(summary)] * ("privacy" in summary),
+    ]
+
+
+def outcome(summary: Summary) -> list[str]:
     stages, name = summary["stages"], used_stage(summary)
-    used = stages[name]
-    if len(stages) == 1:
-        paragraphs = [_trained_only(summary)]
-    else:
-        paragraphs = [_headline(summary), _reason(summary), *_on_test(summary)]
-        paragraphs += [" ".join(_costs(stages, name)), " ".join(_limits(summary))]
-    if "held_out" in used:
-        paragraphs.append(_held_out(used["held_out"], _changes(summary, True)))
-    if "privacy" in summary:
-        paragraphs.append(privacy_statement(summary))
+    paragraphs = [_headline(summary), " ".join(_quality(summary)), _own_models(summary)]
+    if taken := summary.get("taken_as_bias"):
+        paragraphs.append(
+            f"No bias was named. The run found a shortcut, and took it as the bias: {taken}."
+        )
+    elif found := [own["attribute"] for own in summary["suspects"]]:
+        paragraphs.append(f"The model may lean on a shortcut. The suspects are {listed(found, 5)}.")
+    if len(stages) > 1:
+        paragraphs += [" ".join(_reason(summary)), *_on_test(summary), " ".join(_costs(summary))]
+    if held_out := stages[name].get("held_out"):
+        paragraphs.append(_held_out(summary, held_out))
     return list(filter(None, paragraphs))
 
 
-def _trained_only(summary: Json) -> str:
-    own, floor = summary["stages"][GLOBAL.name], summary["commonest_label_accuracy"]
-    shared = f", and the global model {percent(own['accuracy'])}" * (own["accuracy"] is not None)
-    if own["personalized_accuracy"] is None:
-        return f"The global model gets {percent(own['accuracy'])} of the test data right."
-    return (
-        f"Clients' own models get {percent(own['personalized_accuracy'])} of their test data "
-        f"right{shared}. Always answering a client's commonest label gets {percent(floor)}."
-    )
+def limits(summary: Summary) -> list[str]:
+    return list(filter(None, map(" ".join, (_unused_biases(summary), _too_few(summary)))))
 
 
-def _goal(summary: Json) -> str:
-    return MEASURES[summary.get("choice", {}).get("goal", "balanced")]
+def _used(summary: Summary) -> Json:
+    return summary["stages"][used_stage(summary)]
 
 
-def _changes(summary: Json, is_held_out: bool = False) -> list[Json]:
-    used = summary["stages"][used_stage(summary)]
-    return (
-        [] if is_noisy(summary) else (used["held_out"] if is_held_out else used).get("changes", [])
-    )
+def _goal(summary: Summary) -> str:
+    return task_of(summary).goals[summary.get("choice", {}).get("goal", "balanced")]
 
 
-def _headline(summary: Json) -> str:
-    title = STAGES[used_stage(summary)].title
-    if any((c["measure"], c["finding"]) == (_goal(summary), "worse") for c in _changes(summary)):
+def _headline(summary: Summary) -> str:
+    used, title = _used(summary), STAGES[used_stage(summary)].title
+    if not summary["usable"]:
+        return (
+            f"Do not use the {title} model: the test data does not show that it beats a constant "
+            "answer."
+        )
+    findings = {c["measure"]: c["finding"] for c in used.get("changes", [])}
+    is_only_worse = "worse" in findings.values() and "better" not in findings.values()
+    if findings.get(_goal(summary)) == "worse" or is_only_worse:
         return (
             f"The {title} model is the default, but the test data speaks against it. "
             "For the global one, pass --stage global."
         )
+    for name, own in summary["without_model"].items():
+        # A debiased model is meant not to use it, and may well rank worse where the shortcut holds.
+        if len(summary["stages"]) == 1 or used_stage(summary) == GLOBAL.name or not _adds(used):
+            for key, value in own.items():
+                if used.get(key) is not None and value >= used[key]:
+                    return (
+                        f"Take care with the {title} model: {name} alone predicts the label as "
+                        "well, or better."
+                    )
+    if "rows" not in used:
+        return "Use each client's own model: this algorithm has no shared one."
+    if used_stage(summary) == GIVEN.name:
+        return "The given model beats a constant answer on this data."
     return f"Use the {title} model."
 
 
-def _reason(summary: Json) -> str:
-    name, choice = used_stage(summary), summary.get("choice", {})
-    rule, measure = choice.get("rule"), ACCURACIES[_goal(summary)]
-    if rule in _LAST_BECAUSE:
-        return f"{_LAST_BECAUSE[rule]}, so the last stage is taken."
-    if rule == "noise":
-        return (
-            "It is the last stage that the noised validation counts do not clearly speak against."
+def _adds(used: Json) -> bool:
+    """Whether it is clearly right in more than half of every group, which no shortcut can be."""
+    return bool(used.get("intervals", {}).get("worst_group_accuracy", [0])[0] > 0.5)
+
+
+def _quality(summary: Summary) -> Iterator[str]:
+    used, task = _used(summary), task_of(summary)
+    if "rows" not in used:
+        return
+    key = next((k for k in ("auc", "r2") if used.get(k) is not None), None)
+    mean = ", as means over the labels" * ("by_label" in used)
+    yield f"On {used['rows']:,} test rows it has {_figures(summary, used, key)}{mean}."
+    if worst := used.get("worst_label"):
+        yield f"The worst label is '{worst['label']}', with {_figures(summary, worst, key)}."
+    if "by_label" not in used and used.get("sensitivity") is not None:
+        yield (
+            f"It finds {percent(used['sensitivity'])} of the {used['rows_by_class'][1]:,} positive "
+            f"rows, and flags {percent(used['flagged'])} of all."
         )
-    if rule == "last-sound":
-        return (
-            f"The validation data is too small to rank the stages ({_rows(choice['rows'])} against "
-            "the shortcut), so the last one that did not break down is taken."
-        )
-    scores = choice["scores"]
-    rival = max(list(scores)[1:], key=scores.get) if name == GLOBAL.name else GLOBAL.name
-    reason = (
-        f"No stage has a higher {measure} on validation data: {percent(scores[name])}, beside "
-        f"the {STAGES[rival].title} model's {percent(scores[rival])}."
+    if alone := [
+        f"{name} alone has {task.measures[k].title} {task.measures[k].show(value)}"
+        for name, own in summary["without_model"].items()
+        for k, value in own.items()
+    ]:
+        yield f"With no model at all, {listed(alone)}."
+
+
+def _figures(summary: Summary, scores: Json, ranking: str | None = None) -> str:
+    task, bounds = task_of(summary), scores.get("intervals", {}).get("auc")
+    return listed(
+        [
+            f"{own.title} {with_interval(own, scores.get(key), bounds if key == 'auc' else None)}"
+            for key in filter(None, (ranking, *task.goals.values()))
+            for own in [task.measures[key]]
+        ]
     )
-    if choice["rows"] < TRUSTED_ROWS:
-        what = "That data" if choice["goal"] == "accuracy" else "The smallest group there"
-        reason += f" {what} has {_rows(choice['rows'])}, so the choice may be chance."
-    return reason
 
 
-def _on_test(summary: Json) -> Iterator[str]:
-    name = used_stage(summary)
-    used, start = summary["stages"][name], summary["stages"][GLOBAL.name]
-    if used["accuracy"] is None:
+def _own_models(summary: Summary) -> str:
+    used, task = _used(summary), task_of(summary)
+    measure = task.measures[key := task.goals["accuracy"]]
+    if used.get(f"personalized_{key}") is None or used_stage(summary) == GIVEN.name:
+        return ""
+    others = {"training alone": used.get(f"alone_{key}")}
+    others["always answering a client's commonest label"] = summary["commonest_label_accuracy"]
+    beside = [f"{measure.show(own)} for {name}" for name, own in others.items() if own is not None]
+    own = f"Clients' own models have {measure.title} {measure.show(used[f'personalized_{key}'])}"
+    return f"{own}, beside {listed(beside)}." if beside else f"{own}."
+
+
+def _reason(summary: Summary) -> Iterator[str]:
+    name, choice = used_stage(summary), summary.get("choice")
+    if not choice:
         return
-    if changes := _changes(summary):
-        yield f"From the global model to this one, on the same {used['rows']:,} test rows:"
-        yield from _findings(changes)
+    measure, scores = task_of(summary).measures[_goal(summary)], choice.get("scores")
+    if not scores or choice["rule"] == "last-sound":
+        yield f"{_REASONS[choice['rule']]}."
         return
-    yield f"On the test data it has {_figures(used)}."
-    if name != GLOBAL.name:
+    figures = [f"{measure.show(own)} ({STAGES[k].title})" for k, own in scores.items()]
+    yield f"{_REASONS[choice['rule']]}: {measure.title} there was {listed(figures)}."
+    if more := choice.get("more"):
+        before, after = map(measure.show, more)
+        yield (
+            "So simple models were tried on training rows that they had not seen. Debiasing took "
+            f"them from {before} to {after}."
+        )
+    if name == GLOBAL.name and MOVED.name in summary["baselines"]:
+        moved = summary["baselines"][MOVED.name][_goal(summary)]
+        yield (
+            f"With goal=balanced its threshold moves, and its {measure.title} is "
+            f"{measure.show(moved)}."
+        )
+    if choice["rows"] < _TRUSTED_ROWS and not more:
+        yield f"That data is worth only {_rows(choice['rows'])}, so the choice may be chance."
+
+
+def _on_test(summary: Summary) -> Iterator[str]:
+    used, first, task = _used(summary), summary["stages"][GLOBAL.name], task_of(summary)
+    if used is first or "rows" not in used:
+        return
+    key = next((k for k in ("auc", "r2") if None not in (used.get(k), first.get(k))), None)
+    ranking = ""
+    if key:
+        own = task.measures[key]
+        ranking = f" {own.title} went from {own.show(first[key])} to {own.show(used[key])}."
+    if not used.get("changes"):
         why = "carry noise" if is_noisy(summary) else "are not of the same rows"
-        yield f"The global model has {_figures(start)}. The counts {why}, so no change is claimed."
+        yield (
+            f"The global model has {_figures(summary, first, key)}. The counts {why}, so no "
+            "change is claimed."
+        )
+        return
+    moved, measure = "", task.measures[_goal(summary)]
+    if own_rule := summary["baselines"].get(MOVED.name):
+        before, after = (measure.show(own[_goal(summary)]) for own in (first, own_rule))
+        moved = (
+            f"Moving its threshold alone takes the global model's {measure.title} from {before} "
+            f"to {after}. "
+        )
+    rule = " and under the same kind of rule" * bool(used["decision"]["text"])
+    yield f"{moved}From the global model to this one, on the same test rows{rule}:{ranking}"
+    yield from _findings(summary, used["changes"])
 
 
-def _findings(changes: list[Json]) -> Iterator[str]:
+def _findings(summary: Summary, changes: list[Json]) -> Iterator[str]:
     for finding, word in _FINDINGS.items():
         if found := [
-            f"{measure_name(c)} from {percent(c['before'])} to {percent(c['after'])}"
+            f"{own.title} from {own.show(c['before'])} to {own.show(c['after'])}"
             for c in changes
             if c["finding"] == finding
+            for own in [measure_of(task_of(summary), c["measure"], c["bias"])]
         ]:
             yield f"{word}: {'; '.join(found)}."
 
 
-def _figures(scores: Json) -> str:
-    return listed([f"{percent(scores[key])} {name}" for key, name in ACCURACIES.items()])
-
-
-def _costs(stages: Json, name: str) -> Iterator[str]:
+def _costs(summary: Summary) -> Iterator[str]:
+    stages, name, task = summary["stages"], used_stage(summary), task_of(summary)
     used, start = stages[name], stages[GLOBAL.name]
     if used["parameters"] < start["parameters"]:
         yield (
@@ -134,35 +229,62 @@ def _costs(stages: Json, name: str) -> Iterator[str]:
             f"It needs each row's {listed(list(used.get('by_bias', ['bias'])))} when predicting, "
             "and draws its line by that, which the law may forbid."
         )
-    elif name not in (GLOBAL.name, PRUNED.name):
-        alone = percent(stages[PRUNED.name]["balanced_accuracy"])
-        yield f"Pruning alone, with no weight changed, gave {alone} balanced accuracy."
+    elif name not in (GLOBAL.name, PRUNED.name) and PRUNED.name in stages:
+        own = task.measures[key := task.goals["balanced"]]
+        yield (
+            f"Pruning alone, with no weight changed, gave {own.title} "
+            f"{own.show(stages[PRUNED.name].get(key))}."
+        )
 
 
-def _limits(summary: Json) -> Iterator[str]:
-    used = summary["stages"][used_stage(summary)]
-    for change in _changes(summary):
+def _unused_biases(summary: Summary) -> Iterator[str]:
+    first = next(iter(summary["stages"].values()))
+    for name, informed in summary["unused_biases"].items():
+        yield f"As a bias, {name} is not among the inputs."
+        if informed is not None and first["auc"] is not None:
+            cost = informed - first["auc"]
+            yield (
+                f"That costs at least {cost:.2f} of AUC: with its groups alone added, the global "
+                f"model's {first['auc']:.3f} would be {informed:.3f}."
+                if cost >= _WORTH_SAYING
+                else "Adding its groups would not raise the AUC."
+            )
+    if summary["unused_biases"] and GIVEN.name not in summary["stages"]:
+        yield "data.bias_as_feature=true keeps a bias as an input."
+
+
+def _too_few(summary: Summary) -> Iterator[str]:
+    used = _used(summary)
+    for change in used.get("changes", []):
         if (change["measure"], change["finding"]) == ("balanced_accuracy", "unclear"):
             yield (
                 "The test data is too small to show a change in balanced accuracy of under "
                 f"{100 * change['margin']:.1f} points."
             )
-    if used.get("smallest_group", TRUSTED_ROWS) < TRUSTED_ROWS:
-        low, high = used["intervals"]["worst_group_accuracy"]
+    if count := used.get("unjudged"):
+        names = used["unjudged_groups"][:6] + [f"{count - 6:,} more"] * (count > 6)
         yield (
-            f"The smallest test group has {_rows(used['smallest_group'])}, and the worst group's "
-            f"accuracy may lie anywhere from {low:.0%} to {high:.0%}."
+            f"These groups have under {FEWEST_JUDGED} test rows, and could not be judged: "
+            f"{'; '.join(names)}."
+        )
+    bounds = used.get("intervals", {}).get("worst_group_accuracy")
+    if bounds and used["smallest_group"] < _TRUSTED_ROWS:
+        yield (
+            f"The worst group is {used['worst_group']}. Some groups are small, so the worst "
+            "accuracy "
+            f"may lie anywhere from {bounds[0]:.0%} to {bounds[1]:.0%}."
         )
 
 
-def _held_out(used: Json, changes: list[Json]) -> str:
+def _held_out(summary: Summary, used: Json) -> str:
+    key = "auc" if used["auc"] is not None else None
     text = (
         f"At {listed([f'{name!r}' for name in used['clients']])}, held out of training "
-        f"({_rows(used['rows'])}), the shared model has {_figures(used)}."
+        f"({_rows(used['rows'])}), the shared model has {_figures(summary, used, key)}."
     )
-    if not changes:
+    if not used.get("changes"):
         return text
-    clear = " ".join(_findings([c for c in changes if c["finding"] != "unclear"]))
+    clear = " ".join(_findings(summary, [c for c in used["changes"] if c["finding"] != "unclear"]))
     return f"{text} {clear or 'That is no clear change from the global model.'}"
 
 

@@ -11,6 +11,7 @@ from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array
 
 CONFIDENCE = 0.95
+Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
 class Repeats(NamedTuple):
@@ -34,7 +35,7 @@ def accuracy_intervals(test: Tensor, repeats: Repeats) -> dict[str, list[float]]
     low, high = wilson(hits, totals, len(totals), repeats.in_group)
     smoothed = (hits + 1) / (totals + 2)
     error = np.sqrt(repeats.overall * (smoothed * (1 - smoothed) / totals).sum()) / len(totals)
-    reach, mean = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * error, (hits / totals).mean()
+    reach, mean = Z * error, (hits / totals).mean()
     return {
         "accuracy": list(map(float, wilson(hits.sum(), totals.sum(), 1, repeats.overall))),
         "balanced_accuracy": [max(0.0, float(mean - reach)), min(1.0, float(mean + reach))],

@@ -10,28 +10,32 @@ import torch
 from torch import Tensor
 
 from bise_pruning.samples.indexed import Samples
-from bise_pruning.samples.weights import count_groups
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Array
+from fl_debias.scores.choice import gain, of_tables
+from fl_debias.scores.counts import add_by_group
 from fl_debias.scores.fairness import CONFIDENCE, Repeats, gap_rates
+from fl_debias.tasks.base import Task
 
 LEVEL = 1 - CONFIDENCE
 _NORMAL = NormalDist()
 
 
 def count_disagreements(
-    one: Tensor, other: Tensor, samples: Samples, shape: tuple[int, ...]
+    task: Task, one: Tensor, other: Tensor, samples: Samples, shape: tuple[int, ...]
 ) -> Tensor:
-    """[3, *shape]: rows that just one model gets right, all rows, and answers that just one gives.
+    """[3, *shape]: squared differences of merit, all rows, and answers that just one model gives.
 
-    The first two are by label and bias, and the third by answer and bias.
+    For hits, the first are the rows that just one gets right. The third is by answer and bias.
     """
-    labels, biases = samples.labels, samples.biases
-    split, differ = (one == labels) != (other == labels), one != other
-    answers = torch.cat([one[differ], other[differ]]), biases[differ].repeat(2, 1)
-    tables = (labels[split], biases[split]), (labels, biases), answers
-    return torch.stack([count_groups(*rows, shape) for rows in tables])
+    codes, biases = samples.codes, samples.biases
+    split = (task.merits(one, samples.labels) - task.merits(other, samples.labels)).square()
+    terms = torch.stack([split.nan_to_num().clamp(max=1e12), torch.ones_like(split)]).double()
+    guesses = task.guesses(one), task.guesses(other)
+    differ = (guesses[0] != guesses[1]) & (codes >= 0)
+    answers = sum(add_by_group(terms[1:], own.where(differ, -1), biases, shape) for own in guesses)
+    return torch.cat([add_by_group(terms, codes, biases, shape), torch.as_tensor(answers)])
 
 
 @dataclass(frozen=True)
@@ -69,19 +73,29 @@ class _Test(NamedTuple):
 
 
 def changes(
-    old: Tensors, new: Tensors, disagreements: Tensor | None, repeats: Repeats, level: float = LEVEL
+    task: Task,
+    old: Tensors,
+    new: Tensors,
+    disagreements: Tensor | None,
+    repeats: Repeats,
+    level: float = LEVEL,
 ) -> list[Json]:
     """Each measure's change, as better, worse or unclear. `level` holds for all of them together.
 
-    Without `disagreements` for all the rows, the models are taken to disagree as often as their
-    counts allow. Models that were scored on different rows are not compared.
+    `old` and `new` are what `Task.figures` takes. Without `disagreements` for all the rows, the
+    models are taken to disagree as often as their counts allow. Models that were scored on
+    different rows are not compared.
     """
-    rows = new["test"][1]
-    if not rows.any() or not torch.equal(old["test"][1], rows):
+    rows = new["rows"]
+    if not rows.any() or not torch.equal(old["rows"], rows):
         return []
-    if disagreements is not None and not torch.equal(disagreements[1], rows):
+    if disagreements is not None and not torch.equal(disagreements[1].long(), rows):
         disagreements = None
-    tests = list(_tests(old, new, disagreements, repeats))
+    has_one_class = task.questions and len(task.tables(rows)) == 1
+    if has_one_class:
+        tests = list(_tests(old, new, disagreements, repeats))
+    else:
+        tests = list(_of_merits(task, old, new, disagreements, repeats))
     found = []
     for measure, bias, test in tests:
         p = min(1.0, 2 * len(tests) * test.p)
@@ -92,6 +106,23 @@ def changes(
     return found
 
 
+def _of_merits(
+    task: Task, old: Tensors, new: Tensors, disagreements: Tensor | None, repeats: Repeats
+) -> Iterator[tuple[str, int | None, _Test]]:
+    """A row's several answers are taken to agree fully, like rows that belong together."""
+    rows, split = new["rows"], None if disagreements is None else disagreements[0]
+    before, after = task.figures(old), task.figures(new)
+    widen = (repeats.overall * len(task.tables(rows))) ** 0.5
+    for goal, key in task.goals.items():
+        weights = torch.ones(()) if goal == "accuracy" else rows.sum() / rows.clamp(min=1)
+        own = gain(of_tables(task, old, new, weights, split), task, goal == "worst-group")
+        sign = 1 if task.from_merit(1) > 0 else -1
+        size = sign * (after[key] - before[key])
+        error = abs(task.from_merit(own.error)) * widen
+        p = _NORMAL.cdf(-abs(own.size) / widen) if size * own.size > 0 else 1
+        yield key, None, _Test(before[key], after[key], size, p, error)
+
+
 def _tests(
     old: Tensors, new: Tensors, disagreements: Tensor | None, repeats: Repeats
 ) -> Iterator[tuple[str, int | None, _Test]]:
@@ -99,15 +130,18 @@ def _tests(
         most = np.minimum(one + other, 2 * rows - one - other)
         return _Rates(one, other, most if split is None else split, rows, repeats.in_group)
 
-    present = new["test"][1] > 0
+    present = new["rows"] > 0
     split = None if disagreements is None else disagreements[0][present].numpy()
-    after, rows = new["test"][:, present].numpy()
-    groups = paired(old["test"][0][present].numpy(), after, split, rows)
+    after, rows = new["hits"][present].numpy(), new["rows"][present].numpy()
+    groups = paired(old["hits"][present].numpy(), after, split, rows)
     yield "balanced_accuracy", None, _mean(groups, 1 / rows / len(rows), repeats.overall)
     yield "worst_group_accuracy", None, _worst(groups)
     yield "accuracy", None, _mean(groups, np.full(len(rows), 1 / rows.sum()), repeats.overall)
     for bias in range(present.dim() - 1) if "predicted" in new else ():
-        one, other = (gap_rates(own["test"], own["predicted"], bias) for own in (old, new))
+        one, other = (
+            gap_rates(torch.stack([own["hits"], own["rows"]]), own["predicted"], bias)
+            for own in (old, new)
+        )
         splits = {}
         if disagreements is not None:
             counted = gap_rates(disagreements[:2], disagreements[2], bias)

@@ -93,15 +93,24 @@ class Task(Target):
         """A mean merit, as the figure that `goals` names."""
         return merit
 
-    def lead(self, sums: Tensors) -> tuple[float, float]:
-        """By how much the model beats any constant answer, and the variance of that by chance."""
+    def lead(self, sums: Tensors, noise: float) -> tuple[float, float]:
+        """By how much the model beats any constant answer, and the variance of that by chance.
+
+        `noise` is the standard deviation of that in each count.
+        """
         lead = variance = 0.0
         for hits, rows in zip(*(self.tables(sums[k]) for k in ("hits", "rows")), strict=True):
+            noises = noise**2 * (rows > 0).reshape(len(rows), -1).sum(1)
             hits, rows = (own.reshape(len(own), -1).sum(1).double() for own in (hits, rows))
             if (present := rows > 0).sum() > 1:
                 lead += float((hits / rows)[present].sum()) - 1
-                variance += float((1 / rows[present]).sum() / present.sum()) / 2
+                by_chance = (1 - 1 / present.sum()) / present.sum() / rows
+                variance += float((by_chance + noises / rows**2)[present].sum())
         return lead, variance * len(self.tables(sums["rows"]))  # the answers may go together
+
+    def explained(self, sums: Tensors) -> Json:
+        """Without questions: the figures of an attribute alone, from sums as [codes, values]."""
+        return {}
 
     # Probabilities are those of yes-or-no questions. They are calibrated, ranked and cut.
 

@@ -79,7 +79,15 @@ class NumberTask(Task, Number):
     def from_merit(self, merit: float) -> float:
         return -merit * float(self.deviation)
 
-    def lead(self, sums: Tensors) -> tuple[float, float]:
+    def lead(self, sums: Tensors, noise: float) -> tuple[float, float]:
         total = {name: float(own.sum()) for name, own in sums.items()}
         spread = total["spread"] - total["label"] ** 2 / max(1, total["rows"])
-        return spread - total["square"], total["gain"]
+        # Two sums of squares, whose noise is 1.6 times a count's for each unit of their bound.
+        noises = 2 * (1.6 * self.bounds["square"] * noise) ** 2 * int(sums["rows"].count_nonzero())
+        return spread - total["square"], (4 * total["rows"] if noise else total["gain"]) + noises
+
+    def explained(self, sums: Tensors) -> Json:
+        rows, labels = sums["rows"].sum(0).clamp(min=1), sums["label"].sum(0)
+        common = labels.sum() ** 2 / sums["rows"].sum()
+        spread = float(sums["spread"].sum() - common)
+        return {"r2": float((labels**2 / rows).sum() - common) / spread} if spread > 1e-9 else {}
