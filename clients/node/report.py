@@ -1,6 +1,7 @@
 """A site's own figures, as a page in its own folder. Under secure sums nobody else has them."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from fl_debias.base import storage
 from fl_debias.base.storage import Json
@@ -8,7 +9,7 @@ from fl_debias.data.dataset import Schema
 from fl_debias.debiasing.stages import GIVEN, STAGES
 from fl_debias.folders.run import RunFolder
 from fl_debias.report.cautions import missed_at_clients
-from fl_debias.report.page import Section, write_page
+from fl_debias.report.page import Section, checksum, write_page
 from fl_debias.report.tables import MODELS, figure_rows, listed
 from fl_debias.scores.results import StageResult
 from fl_debias.tasks.base import Task
@@ -16,7 +17,7 @@ from fl_debias.tasks.base import Task
 _EXAMPLES = 8
 
 
-def write_own_report(home: RunFolder, name: str, schema: Schema) -> None:
+def write_own_report(home: RunFolder, name: str, schema: Schema, data: Path | None = None) -> None:
     results = {k: StageResult.of(stored) for k in STAGES if (stored := home.result(k))}
     task, used = schema.task, home.summary().get("chosen") or next(iter(results))
     models = {stage: own.clients[name].get("models", {}) for stage, own in results.items()}
@@ -38,6 +39,8 @@ def write_own_report(home: RunFolder, name: str, schema: Schema) -> None:
         figure_rows(type(task), ["stage", "model"], lines),
     )
     sections = [Section("Results", text, warnings, table=table)]
+    if found := checksum(data, home.roster_file):
+        text.append(f"The data file's SHA-256 is {found}.")
     if notes := home.notes():
         sections.append(Section("Notes on this site's data", notes))
     if (path := home.clients / storage.file_name(name) / "clusters.json").exists():

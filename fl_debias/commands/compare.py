@@ -13,10 +13,11 @@ from rich.console import Console
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.commands import runs
+from fl_debias.config.code import named_code
 from fl_debias.config.layers import Flat, read_overrides
 from fl_debias.config.model import OPERATIONAL, Config
 from fl_debias.config.resolve import UnusedSetting, resolve, to_flat
-from fl_debias.folders.run import RunFolder
+from fl_debias.folders.run import Lent, RunFolder
 
 MAX_CELLS = 2000
 
@@ -74,7 +75,9 @@ def run_grid(cells: Sequence[Cell], out: Path, console: Console) -> dict[str, st
                 flat = to_flat(cell.config)
                 operational = {key: flat[key] for key in OPERATIONAL if key in flat}
                 runs.resume(
-                    RunFolder.open(path), operational | {"rounds": cell.config.rounds}, console
+                    RunFolder.open(path, _lent(cell)),
+                    operational | {"rounds": cell.config.rounds},
+                    console,
                 )
             else:
                 runs.start(cell.config, path, console)
@@ -82,6 +85,10 @@ def run_grid(cells: Sequence[Cell], out: Path, console: Console) -> dict[str, st
             console.print(f"Failed: {error}")
             failures[title] = str(error)
     return failures
+
+
+def _lent(cell: Cell) -> Lent:
+    return Lent(trust=named_code(to_flat(cell.config)).values())
 
 
 def _alternatives(value: str | None) -> list[str | None]:
@@ -106,7 +113,7 @@ def _require_compatible(cells: Sequence[Cell], out: Path) -> None:
     if not (out / "grid.json").exists():
         RunFolder.require_vacant(out)
     for cell in cells:
-        if (folder := RunFolder.at(cell.folder(out))).config_file.exists():
+        if (folder := RunFolder.at(cell.folder(out), _lent(cell))).config_file.exists():
             stored = to_flat(folder.config())
             for key, value in to_flat(cell.config).items():
                 is_settled_later = key in ("clients", "sites") and not value

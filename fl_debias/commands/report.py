@@ -1,21 +1,23 @@
 """Reports and comparisons from run folders that already exist."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
 from fl_debias.base.console import print_table
 from fl_debias.base.errors import UserError
-from fl_debias.folders.run import RunFolder
+from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.report.comparison import Comparison
 from fl_debias.report.run import write_report
 from fl_debias.report.summary import summarise
 from fl_debias.report.terminal import print_summary
 
 
-def rebuild(paths: Sequence[Path], out: Path | None, console: Console) -> None:
-    runs = list({run.path: run for path in paths for run in _runs_in(path)}.values())
+def rebuild(
+    paths: Sequence[Path], out: Path | None, console: Console, trust: Collection[str] = ()
+) -> None:
+    runs = list({run.path: run for path in paths for run in _runs_in(path, trust)}.values())
     unfinished = {
         run.path.name: run.summary().get("error") or "it is not finished."
         for run in runs
@@ -49,8 +51,8 @@ def _is_complete(run: RunFolder) -> bool:
     return bool(run.summary()["status"] == "completed")
 
 
-def _runs_in(path: Path) -> list[RunFolder]:
+def _runs_in(path: Path, trust: Collection[str]) -> list[RunFolder]:
     for pattern in ("config.yaml", "*/config.yaml", "*/*/config.yaml"):
         if found := sorted(path.glob(pattern)):
-            return [RunFolder.open(file.parent) for file in found]
+            return [RunFolder.open(file.parent, Lent(trust=trust)) for file in found]
     raise UserError(f"{path} holds no run.")

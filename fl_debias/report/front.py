@@ -5,7 +5,6 @@ import hashlib
 import platform
 from collections.abc import Iterator
 from importlib.metadata import version
-from pathlib import Path
 
 from fl_debias.base import storage
 from fl_debias.base.storage import Json
@@ -14,7 +13,7 @@ from fl_debias.debiasing.stages import STAGES
 from fl_debias.folders.run import RunFolder
 from fl_debias.report.figures import Scorer
 from fl_debias.report.groups import TERMS, by_answer, by_attribute
-from fl_debias.report.page import Section
+from fl_debias.report.page import Section, checksum
 from fl_debias.report.privacy import is_noisy, privacy_statement
 from fl_debias.report.tables import (
     Rows,
@@ -141,14 +140,6 @@ def _facts(folder: RunFolder, summary: Summary, scorer: Scorer) -> Rows:
 
 def _data_warnings(folder: RunFolder) -> list[str]:
     return [own.removeprefix(_WARNING) for own in folder.notes() if own.startswith(_WARNING)][:5]
-
-
-def checksum(data: Path | None, read: Path) -> str:
-    """Empty unless the file is still the one from before `read` was written."""
-    if not (data and data.is_file() and data.stat().st_mtime <= read.stat().st_mtime):
-        return ""
-    with data.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _inputs(encoding: Json) -> str:

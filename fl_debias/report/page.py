@@ -1,5 +1,6 @@
 """Sections of sentences, a table and charts, as one self-contained HTML page or as Markdown."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,6 +88,14 @@ class Section:
     code: str = ""
     lead: str = ""  # before the text, in larger type
     starts_page: bool = False  # in print
+
+
+def checksum(data: Path | None, read: Path) -> str:
+    """Empty unless the file is still the one from before `read` was written."""
+    if not (data and data.is_file() and data.stat().st_mtime <= read.stat().st_mtime):
+        return ""
+    with data.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_page(path: Path, title: str, subtitle: str, sections: list[Section]) -> None:

@@ -18,6 +18,7 @@ from fl_debias.report.tables import (
     used_stage,
     with_interval,
 )
+from fl_debias.report.worth import SITE
 
 _FINDINGS = {"better": "Better", "worse": "Worse", "unclear": "No clear change"}
 _TRUSTED_ROWS = 30
@@ -85,25 +86,18 @@ def _headline(summary: Summary) -> str:
             f"The {title} model is the default, but the test data speaks against it. "
             "For the global one, pass --stage global."
         )
+    # No bias alone is right in over half of every label's groups. A debiased model may be, and
+    # yet rank worse where the shortcut holds.
+    adds = used.get("intervals", {}).get("balanced_accuracy", [0])[0] > 0.5 and "changes" in used
     for name, own in summary["without_model"].items():
-        # A debiased model is meant not to use it, and may well rank worse where the shortcut holds.
-        if len(summary["stages"]) == 1 or used_stage(summary) == GLOBAL.name or not _adds(used):
-            for key, value in own.items():
-                if used.get(key) is not None and value >= used[key]:
-                    return (
-                        f"Take care with the {title} model: {name} alone predicts the label as "
-                        "well, or better."
-                    )
+        is_beaten = any(used.get(key) is not None and own[key] >= used[key] for key in own)
+        if is_beaten and not (adds and name != SITE):
+            return f"Take care with the {title} model: {name} alone predicts the label as well."
     if "rows" not in used:
         return "Use each client's own model: this algorithm has no shared one."
     if used_stage(summary) == GIVEN.name:
         return "The given model beats a constant answer on this data."
     return f"Use the {title} model."
-
-
-def _adds(used: Json) -> bool:
-    """Whether it is clearly right in more than half of every group, which no shortcut can be."""
-    return bool(used.get("intervals", {}).get("worst_group_accuracy", [0])[0] > 0.5)
 
 
 def _quality(summary: Summary) -> Iterator[str]:
