@@ -8,15 +8,10 @@ from bise_pruning.samples.weights import MAX_GROUPS
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema, natural_order
+from fl_debias.data.forms.registry import FORMS, agree_inputs
 from fl_debias.data.inputs.aggregates import same, standardisation
-from fl_debias.data.inputs.arrays import array_encoding
-from fl_debias.data.inputs.frozen import frozen_encoding
-from fl_debias.data.inputs.given import given_encoding
-from fl_debias.data.inputs.pixels import image_encoding
-from fl_debias.data.inputs.tabular import table_encoding
-from fl_debias.data.inputs.text import text_encoding
 from fl_debias.data.own.roles import is_quantity
-from fl_debias.data.settings import LISTED, DataSettings
+from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.cells import category_key
 from fl_debias.tasks.table import TASKS
 
@@ -52,26 +47,7 @@ def agree(
 
 
 def agree_encoding(descriptions: Mapping[str, Json], settings: DataSettings) -> Json:
-    inputs = {client: description["inputs"] for client, description in descriptions.items()}
-    kind = same(inputs, "kind of input", lambda d: d["kind"])
-    if kind == "text":
-        encoding = text_encoding(inputs, settings)
-    elif kind == "table":
-        encoding = table_encoding(inputs, settings)
-    elif kind == "frozen":
-        encoding = frozen_encoding(inputs, settings)
-    elif kind == "given":
-        shape = same(inputs, "input shape", lambda d: d["shape"])
-        encoding = given_encoding(shape, same(inputs, "use of integers", lambda d: d["integers"]))
-    elif kind == "array":
-        shape = same(inputs, "input shape", lambda d: d["shape"])
-        encoding = array_encoding(shape, list(inputs.values()))
-    else:
-        encoding = image_encoding(
-            same(inputs, "input shape", lambda d: d["shape"]), settings.pixels
-        )
-
-    return encoding
+    return agree_inputs({client: own["inputs"] for client, own in descriptions.items()}, settings)
 
 
 def number_target(moments: Sequence[float], edges: list[float]) -> Json:
@@ -81,7 +57,7 @@ def number_target(moments: Sequence[float], edges: list[float]) -> Json:
 
 def require_banded(name: str, values: list[str], settings: DataSettings) -> None:
     numbers = [float(v.replace(",", ".")) for v in values if re.fullmatch(r"-?\d+([.,]\d+)?", v)]
-    is_mostly = settings.name in LISTED and len(numbers) > 0.8 * len(values)
+    is_mostly = settings.form in FORMS and len(numbers) > 0.8 * len(values)
     if is_mostly and is_quantity(name, numbers, settings):
         raise UserError(
             f"The column {name} takes many numbers, and every client must cut them into the same "

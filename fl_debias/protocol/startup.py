@@ -9,7 +9,7 @@ from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.releases import Release
 from fl_debias.protocol.requests import BadReply, Question, Sizes
-from fl_debias.protocol.sums import Counts, Sum, zeros
+from fl_debias.protocol.sums import zeros
 
 LIMBS = 134  # of 32 bits: enough for any sum of squares of floats, so that none is rounded
 
@@ -114,11 +114,6 @@ class Compare(Question[Findings]):
     def check(self, answer: Findings) -> None:
         if min(answer.sizes) < 0 or not answer.factors.keys() <= set(self.columns):
             raise BadReply("its findings are impossible.")
-
-
-@dataclass(frozen=True)
-class GroupSums(Sum):
-    train: Counts  # rows by label and bias
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,8 @@
 
 from strategies.phases.private import finetune, search, thresholds, training
 from strategies.phases.private.scoring import score
-from strategies.phases.startup import meet
 
-__all__ = ["PHASES", "meet", "score"]
+__all__ = ["PHASES", "score"]
 
 PHASES = {
     "train": training.train,
