@@ -162,8 +162,7 @@ def require_runnable(
         )
     if config.thresholds:
         require_thresholdable(schema)
-    if config.model.unfreeze or cuts_backbone(config):
-        schema = opened(schema)
+    schema = trained_schema(config, schema)
     model = build_model(config.model, schema, config.seed)
     if config.privacy.secure:
         _require_summable(config, sizes, model)
@@ -178,6 +177,11 @@ def require_runnable(
         elif config.privacy.is_private and config.is_deployed:  # noise may hide the shortcut
             counts = torch.arange(1, counts.numel() + 1).view(counts.shape)
         require_prunable(config, schema, model, counts, validation)
+
+
+def trained_schema(config: Config, schema: Schema) -> Schema:
+    """That of the largest model through which the run's gradients pass."""
+    return opened(schema) if config.model.unfreeze or cuts_backbone(config) else schema
 
 
 def rehearse_own_code(config: Config, schema: Schema, samples: Samples | None = None) -> list[str]:

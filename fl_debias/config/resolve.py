@@ -22,11 +22,12 @@ from fl_debias.config.private import private_defaults, require_private_form
 from fl_debias.data.effect import NO_IMAGES
 from fl_debias.data.forms.registry import FORMS, recognise
 from fl_debias.data.own.roles import require_bands
-from fl_debias.data.settings import LISTED, DataSettings
+from fl_debias.data.settings import DataSettings
 from fl_debias.data.sources import require_holdout
 
 M = TypeVar("M", bound=BaseModel)
 _NAMING_CLIENTS = ("partition.file", "data.client", "coordinator", "sites")
+_LABELLED = ("table", "text", "image-list", "arrays")  # by a column
 _DEFAULT_MODEL = {"model.name": Config().model.name}
 # Real sites come and go, and none of them should stop a run.
 _ON_SITES = {"quorum": 0.5, "timeout": 1800}
@@ -270,7 +271,7 @@ def _require_consistent(config: Config) -> None:
         raise UserError("partition.kind=file needs partition.file.")
     if config.is_deployed and config.bise.where == "central" and not config.bise.data_path:
         raise UserError("No data leaves a real site, so bise.where=central needs bise.data_path.")
-    if config.is_deployed and config.data.name in LISTED and not config.data.label:
+    if config.is_deployed and config.data.name in _LABELLED and not config.data.label:
         raise UserError("Set data.label to the column to predict.")
     if config.privacy.is_private:
         require_private_form(config)

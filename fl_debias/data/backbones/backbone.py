@@ -24,6 +24,7 @@ from fl_debias.data.settings import DataSettings
 
 OPENED = "opened"  # in an encoding: the backbone is part of the model, which takes pixels or tokens
 CPU = torch.device("cpu")
+_READS = {False: "images", True: "texts"}
 _PARTS_AT_ONCE = 32  # slices or pieces
 _MOST_OPEN_PARTS = 16  # of one row, where gradients pass through them
 
@@ -42,8 +43,8 @@ class Backbone:
 
     @classmethod
     def named(cls, data: DataSettings, reads_texts: bool) -> "Backbone":
-        files = locate(str(data.backbone))
-        with networks.loading(files, "texts" if reads_texts else "images"):
+        files = locate(str(data.backbone), _READS[reads_texts])
+        with networks.loading(files):
             if reads_texts:
                 size = min(data.max_tokens, networks.own_length(files))
             else:
@@ -88,7 +89,7 @@ class Backbone:
 
     @cached_property
     def files(self) -> Files:
-        if (files := locate(self.name)).checksum != self.checksum:
+        if (files := locate(self.name, _READS[self.reads_texts])).checksum != self.checksum:
             raise UserError(
                 f"The files of the pretrained model {self.name} are not those that this run began "
                 f"with (checksum {self.checksum[:12]}, now {files.checksum[:12]}). Put them back."
@@ -97,9 +98,10 @@ class Backbone:
 
     def network(self) -> nn.Module:
         """A new one, in eval mode."""
-        with networks.loading(self.files, "texts" if self.reads_texts else "images"):
+        with networks.loading(self.files):
             if self.reads_texts:
                 network: nn.Module = networks.TextNetwork(self.files)
+                self.pieces_of("")  # it sets the tokenizer up, which threads could not do together
             else:
                 network = networks.ImageNetwork(self.files, self.size)
             network = (cut(network, self.plan) if self.plan else network).eval()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -16,27 +17,37 @@ IMAGENET = "timm/resnet18.a1_in1k"
 DEFAULT_BACKBONES = frozenset((FOR_IMAGES, FOR_TEXTS, IMAGENET))
 
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "open_clip_model.safetensors")
-_OTHERS = (
-    *("config.json", "preprocessor_config.json", "model.safetensors.index.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model"),
-)
+# How inputs are prepared. Of each list, the first that a model has is the one that counts.
+_PREPARATION = {
+    "images": ["preprocessor_config.json"],
+    "texts": ["tokenizer.json", "vocab.txt", "vocab.json", "*.model"],
+}
+_OTHERS = ("config.json", "*.safetensors.index.json", "*token*.json", "merges.txt")
 
 
 @dataclass(frozen=True)
 class Files:
     name: str
     folder: Path
+    reads: str  # images or texts
 
     @property
     def weights(self) -> list[Path]:
-        return next(filter(None, (sorted(self.folder.glob(own)) for own in _WEIGHTS)), [])
+        return self._first(_WEIGHTS)
+
+    @property
+    def is_timm(self) -> bool:
+        return "architecture" in self.settings("config.json")
+
+    @property
+    def preparation(self) -> list[Path]:
+        return [] if self.is_timm else self._first(_PREPARATION[self.reads])
 
     @cached_property
     def checksum(self) -> str:
-        """Of all that decides the features: the weights, the scaling and the tokenizer."""
+        """Of what decides the features, and of nothing that some copies of a model lack."""
         digest = hashlib.sha256()
-        for path in filter(Path.is_file, (*self.weights, *(self.folder / n for n in _OTHERS))):
+        for path in (*self.weights, self.folder / "config.json", *self.preparation):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
@@ -44,18 +55,25 @@ class Files:
     def settings(self, name: str) -> Json:
         """Empty where the model has no such file."""
         path = self.folder / name
-        return json.loads(path.read_bytes()) if path.is_file() else {}
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"Cannot read {path}: {error}") from error
+
+    def _first(self, patterns: Iterable[str]) -> list[Path]:
+        return next(filter(None, (sorted(self.folder.glob(own)) for own in patterns)), [])
 
 
-def locate(name: str) -> Files:
+def locate(name: str, reads: str) -> Files:
     """A model that is on this machine is used as it is, so that no update changes a run."""
-    files = Files(name, Path(name)) if Path(name).is_dir() else _from_hub(name)
+    files = Files(name, Path(name), reads) if Path(name).is_dir() else _from_hub(name, reads)
     if not (files.weights and (files.folder / "config.json").is_file()):
         raise UserError(
             f"The pretrained model {name} needs a config.json and a model.safetensors. Weights in "
             "a .bin or .pth file are pickles, which are never read: save them with save_pretrained."
         )
-    return _remembered(files, tuple(path.stat().st_ctime_ns for path in files.folder.iterdir()))
+    present = filter(Path.is_file, files.folder.iterdir())
+    return _remembered(files, tuple(path.stat().st_ctime_ns for path in present))
 
 
 @lru_cache(maxsize=4)
@@ -64,18 +82,19 @@ def _remembered(files: Files, version: tuple[int, ...]) -> Files:
     return files
 
 
-def _from_hub(name: str) -> Files:
+def _from_hub(name: str, reads: str) -> Files:
     from huggingface_hub import snapshot_download
 
     if Path(name).is_absolute() or name.startswith((".", "~")):
         raise UserError(f"There is no folder {name} with a pretrained model on this machine.")
-    repository, wanted = _repository(name), [*_WEIGHTS, *_OTHERS]
+    repository, wanted = _repository(name), [*_WEIGHTS, *_PREPARATION[reads], *_OTHERS]
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(repository, allow_patterns=wanted, local_files_only=True))
-        if (files := Files(name, folder)).weights:
+        # Another program may have fetched the weights alone.
+        if (files := Files(name, folder, reads)).weights and (files.is_timm or files.preparation):
             return files
     try:
-        return Files(name, Path(snapshot_download(repository, allow_patterns=wanted)))
+        return Files(name, Path(snapshot_download(repository, allow_patterns=wanted)), reads)
     except Exception as error:  # each HTTP library has errors of its own
         raise UserError(
             f"The pretrained model {name} cannot be downloaded ({type(error).__name__}): the name "

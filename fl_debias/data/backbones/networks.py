@@ -29,7 +29,7 @@ class ImageNetwork(nn.Module):
     def __init__(self, files: Files, side: int) -> None:
         super().__init__()
         config = files.settings("config.json")
-        self.is_timm = "architecture" in config
+        self.is_timm = files.is_timm
         self.body = _timm_body(files, config, side) if self.is_timm else _body(files, "vision")
         parameters = inspect.signature(self.body.forward).parameters
         can_stretch = "interpolate_pos_encoding" in parameters and side != own_side(files)
@@ -98,7 +98,7 @@ def padded(parts: Sequence[Tensor]) -> Tensor:
 def own_side(files: Files) -> int:
     """The size of the images that the model was made for."""
     config, processor = files.settings("config.json"), files.settings("preprocessor_config.json")
-    if "architecture" in config:
+    if files.is_timm:
         return config.get("pretrained_cfg", config).get("input_size", [224])[-1]
     size = processor.get("crop_size") if processor.get("do_center_crop") else processor.get("size")
     size = size or config.get("vision_config", config).get("image_size", 224)
@@ -114,14 +114,18 @@ def own_length(files: Files) -> int:
 
 @lru_cache(maxsize=2)
 def tokenizer_of(files: Files) -> Any:
-    with loading(files, "texts"):
+    if not files.preparation:  # transformers would make up one that knows no word
+        raise UserError(
+            f"The pretrained model {files.name} cannot read texts: it has no tokenizer."
+        )
+    with loading(files):
         return quiet_transformers().AutoTokenizer.from_pretrained(
             files.folder, trust_remote_code=False
         )
 
 
 @contextmanager
-def loading(files: Files, what: str) -> Iterator[None]:
+def loading(files: Files) -> Iterator[None]:
     """The libraries raise errors of every kind. They also draw random weights, which none uses."""
     try:
         with torch.random.fork_rng([]):
@@ -129,13 +133,14 @@ def loading(files: Files, what: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        cause = failure(error)[:300]
-        raise UserError(f"The pretrained model {files.name} cannot read {what}: {cause}") from error
+        raise UserError(
+            f"The pretrained model {files.name} cannot read {files.reads}: {failure(error)[:300]}"
+        ) from error
 
 
 def _scaling(files: Files, config: Json) -> tuple[Tensor, Tensor]:
     """Each channel's mean and deviation, on a scale of 0 to 1."""
-    if "architecture" in config:
+    if files.is_timm:
         own = config.get("pretrained_cfg", config)
         return torch.tensor(own.get("mean", _IMAGENET[0])), torch.tensor(
             own.get("std", _IMAGENET[1])

@@ -148,7 +148,7 @@ def test_a_folders_code_and_pickles_are_not_run(vision, tmp_path):
 
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="pickles, which are never read"):
-        files.locate(str(folder))
+        files.locate(str(folder), "images")
 
 
 def test_a_model_for_the_other_kind_of_input_is_refused(vision, text, tmp_path):
@@ -163,9 +163,23 @@ def test_without_a_network_the_error_says_both_ways_on(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     ways = "hf download timm/resnet18.a1_in1k .*model.pretrained=FOLDER.*model.pretrained=false"
     with pytest.raises(UserError, match=ways):
-        files.locate("resnet18")
+        files.locate("resnet18", "images")
     with pytest.raises(UserError, match="There is no folder"):
-        files.locate(str(tmp_path / "absent"))
+        files.locate(str(tmp_path / "absent"), "images")
+
+
+def test_weights_that_were_downloaded_without_their_scaling_are_completed(
+    vision, monkeypatch, tmp_path
+):
+    folder = shutil.copytree(vision, tmp_path / "snapshot")
+
+    def download(repository, allow_patterns, local_files_only=False):
+        if not local_files_only:
+            (folder / "preprocessor_config.json").write_text('{"size": 24}')
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert Backbone.named(DataSettings(backbone="a/b", cache=tmp_path), False).size == 24
 
 
 @pytest.mark.slow
