@@ -11,8 +11,7 @@ from PIL import Image
 from fl_debias.base.errors import UserError
 from fl_debias.data.images.decoded import decode
 from fl_debias.data.inputs.text import Texts, words
-from tests.fl_debias.data.test_own_data import look
-from tests.fl_debias.data.test_tables import dataset, says
+from tests.fl_debias.data.test_own_data import dataset, look, says
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 

@@ -51,6 +51,19 @@ def look(path, *settings):
     return survey(resolve(None, read_overrides([f"data.path={path}", *settings])))
 
 
+def dataset(found):
+    return next(iter(found.shards.values())).dataset
+
+
+def says(found, text):
+    return text in " ".join(found.notes)
+
+
+def splits_of(found):
+    parts = ((n, getattr(s, n)) for s in found.shards.values() for n in ("train", "validation", "test"))
+    return {row: name for name, rows in parts for row in rows.tolist()}
+
+
 def everything(found):
     """What training would see."""
     clients = {name: shard.encode(found.schema) for name, shard in found.shards.items()}
