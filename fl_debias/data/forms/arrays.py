@@ -78,7 +78,7 @@ class Arrays(Form):
         if data.as_held:
             return Rows(table, lambda table, notes: Given([x[:, None]], encoding))
         if x.ndim == 5 or (data.backbone and x.ndim > 2):
-            return of_images(table, HeldImages(x, data), encoding)
+            return of_images(table, HeldImages(x, data, None if encoding else data.cache), encoding)
         values = x[:, None] if x.ndim == 3 else x
         if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
             values = x.transpose(0, 3, 1, 2)
@@ -89,7 +89,8 @@ class Arrays(Form):
 
         if x.ndim == 2:
             return Rows(table, inputs)
-        is_large = max(values.shape[2:]) >= DEFAULT_SIZE  # then a pretrained model may read them
+        # A pretrained model may read them, unless it would lose a channel.
+        is_large = max(values.shape[2:]) >= DEFAULT_SIZE and values.shape[1] not in (2, 4)
         return Rows(
             table,
             inputs,
@@ -227,6 +228,8 @@ def as_array(values: Any) -> Array:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    if np.ma.is_masked(values):
+        return values.astype(float).filled(np.nan)
     return np.asarray(values)
 
 

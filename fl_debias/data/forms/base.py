@@ -129,10 +129,11 @@ def _left_out(rows: Rows, wanted: Array, data: DataSettings, notes: list[str]) -
     places = [f"{table.path}, {table.place(row)}: " * (rows.names is None) for row in lost]
     causes = [place + rows.unreadable[row] for place, row in zip(places, lost, strict=True)]
     count = f"{len(lost):,} of {wanted.sum():,} images are missing or cannot be read"
-    if not data.skip_unreadable or len(lost) == wanted.sum():
-        way_out = " To leave them out, set data.skip_unreadable=true." * (len(lost) < wanted.sum())
-        shown = causes[: _MOST_NAMED if way_out else 10]
-        raise UserError("\n".join([f"{count}.{way_out}", *shown]))
+    if len(lost) == wanted.sum():
+        raise UserError("\n".join([f"{count}.", *causes[:10]]))
+    if not data.skip_unreadable:
+        way_out = "To leave them out, set data.skip_unreadable=true."
+        raise UserError("\n".join([f"{count}. {way_out}", *causes[:_MOST_NAMED]]))
     notes.append(f"Warning: {count}, and are left out. {' '.join(causes[:20])}")
     return lost
 

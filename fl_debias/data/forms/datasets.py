@@ -74,7 +74,7 @@ class Datasets(Form):
             arrays[BY_KEY] = np.repeat(list(parts), [len(part) for part in parts.values()])
         table, roles = columns_of(Path("the Dataset"), arrays, len(given), data)
         label = next((arrays[name] for name in LABELS if name in arrays), np.zeros(1))
-        if label.size == len(given) and (label.dtype.kind != "f" or not (label % 1).any()):
+        if label.size == len(given) and label.dtype.kind != "f":
             roles["task"] = data.task or "classes"
         found = {f"data.{key}": value for key, value in usual_roles(table, data).items()}
         if data.parsing.groups_people and "data.group" in found:

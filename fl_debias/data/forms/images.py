@@ -139,6 +139,8 @@ def _unlisted(source: Any, data: DataSettings, encoding: Json) -> Rows:
     elif getattr(source, "ndim", 0) == 3 and min(source.shape[1:]) <= 4:  # one image, in colour
         source = source[None]
     images = HeldImages(source, data)
+    if all(0 <= f.low <= f.high <= 1 for f in images.facts) and data.pixel_range[1:] != [1]:
+        images.data = data.model_copy(update={"pixel_range": [], "window": []})  # fractions
     if problem := next(images.problems(), None):
         raise UserError(f"{problem[1]} Give pixels from 0 to 255, or as fractions from 0 to 1.")
     return of_images(bare_table(len(images)), images, encoding)
@@ -227,8 +229,9 @@ def _image_column(table: Table, data: DataSettings) -> str | None:
         return sum(cell.lower().endswith(SUFFIXES) for cell in sample) > len(sample) / 2
 
     def leads_to_images(header: str) -> bool:
-        paths = _listed_paths(table, header, 5)
-        return any(is_image(p) if os.path.isfile(p) else folders.has_images(p) for p in paths)
+        paths = set(_listed_paths(table, header, 9))
+        found = sum(is_image(p) if os.path.isfile(p) else folders.has_images(p) for p in paths)
+        return found > (0 if is_named(header) else len(paths) / 2)
 
     if set(table.columns) == {"id", "filename", "split", "y", "a"} and not is_named("filename"):
         raise UserError(
@@ -241,9 +244,9 @@ def _image_column(table: Table, data: DataSettings) -> str | None:
     headers = [header for header in table.columns if header not in taken]
     named = list(filter(is_named, headers))
     # A DICOM file or a series' folder has no suffix, but each row has its own.
-    unique = [h for h in headers if len(set(s := table.sample(h))) > len(s) / 2 and all(s[:5])]
+    unique = [h for h in headers if len(set(s := table.sample(h))) > len(s) / 2]
     # Waterbirds also lists each background's file, which it does not ship.
-    if len(existing := list(filter(leads_to_images, named or unique))) > 1:
+    if len(existing := list(filter(leads_to_images, named or unique[:20]))) > 1:
         raise UserError(f"{table.path} has several image columns, {existing}: set data.image.")
     return next(iter(existing or named), None)
 

@@ -108,7 +108,8 @@ def _facts(path: Path) -> Facts:
 def facts_of(scan: Scan, side: int) -> Facts:
     looks = hashlib.sha256(scan.values.tobytes()).hexdigest()[:32]
     slices = len(scan.values) if scan.steps is None else min(scan.values.shape[:3])
-    header = scan.header | ({} if scan.origin is None else {ORIGIN: str(scan.origin)})
+    place = f"{scan.origin} {scan.header.get('InstanceNumber')}"
+    header = scan.header | ({} if scan.origin is None else {ORIGIN: place})
     depth = *extremes([scan]), scan.is_deep, scan.shown is not None
     return Facts("", True, "", looks, side, slices, *depth, header)
 

@@ -27,6 +27,7 @@ FIELDS = {
     "PatientAge": "age",
 }
 GROUPS = {PATIENT: "patient", "StudyInstanceUID": "study", SERIES: "series"}  # data.group alone
+_AXIAL, _SLICED = (1, 0, 0, 0, 1, 0), ("CT", "MR", "PT")
 _AGE_UNITS = {"D": 365.25, "W": 52.18, "M": 12, "Y": 1, "": 1}
 
 
@@ -122,14 +123,16 @@ def _window(tags: Any, file: Any) -> Callable[[Array], Array] | None:
 def _geometry(file: Any, frames: int) -> tuple[Array | None, Array | None]:
     """A Scan's steps and origin."""
     cosines = _tags(file, "PlaneOrientationSequence", 0).get("ImageOrientationPatient")
-    first, last = (
-        _tags(file, "PlanePositionSequence", at).get("ImagePositionPatient")
-        for at in (0, frames - 1)
-    )
-    if np.size(cosines) != 6 or np.size(first) != 3 or np.size(last) != 3:
-        return None, None
+    plane = np.array(cosines if np.size(cosines) == 6 else _AXIAL, float).reshape(2, 3)[::-1]
     spacing = _tags(file, "PixelMeasuresSequence", 0).get("PixelSpacing") or [1, 1]
-    plane = np.array(cosines, float).reshape(2, 3)[::-1] * np.array(spacing, float).reshape(-1, 1)
+    plane = plane * np.array(spacing, float).reshape(-1, 1)
+    places = (_tags(file, "PlanePositionSequence", at) for at in (0, frames - 1))
+    first, last = (place.get("ImagePositionPatient") for place in places)
+    if np.size(first) != 3 or np.size(last) != 3:
+        number = file.get("InstanceNumber") if file.get("Modality") in _SLICED else None
+        if (depth := file.get("SliceLocation", number)) is None:
+            return None, None
+        first = last = np.cross(*plane[::-1]) * float(depth)
     step = (np.array(last, float) - np.array(first, float)) / max(1, frames - 1)
     if frames == 1:
         return np.stack([step, *plane]), np.array(first, float)

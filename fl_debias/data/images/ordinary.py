@@ -63,13 +63,17 @@ def of_array(pixels: Any) -> Scan:
     values = np.asarray(pixels)
     if not 2 <= values.ndim <= 4 or values.size == 0:
         raise ValueError(f"its shape, {list(values.shape)}, is not an image's")
+    is_rgba = values.ndim == 3 and values.shape[2] == 4
     if values.ndim == 2 or min(values.shape[0], values.shape[-1]) > 4:
         values = values[..., None]
     elif values.shape[-1] > 4:
         values = np.moveaxis(values, 0, -1)
     if values.ndim > 4:
         raise ValueError(f"its shape, {list(values.shape[:-1])}, has no axis of channels")
-    return Scan.of(_opaque(values if values.ndim == 4 else values[None]))
+    values = values if values.ndim == 4 else values[None]
+    if values.shape[3] in (2, 4) and not (is_rgba or values.dtype == np.uint8):
+        values = np.concatenate(np.split(values, values.shape[3], 3))  # such as MRI's sequences
+    return Scan.of(_opaque(values))
 
 
 def _opaque(values: Array) -> Array:

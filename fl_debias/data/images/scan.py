@@ -113,8 +113,9 @@ def _stacked(scans: Sequence[Scan]) -> tuple[Sequence[Scan], Array | None]:
     first = scans[0]
     if len(scans) == 1:
         return scans, first.steps if first.origin is None else None
+    scans = sorted(scans, key=lambda scan: float(scan.header.get("InstanceNumber", 0)))
     if first.steps is None or any(scan.origin is None for scan in scans):
-        return sorted(scans, key=lambda scan: int(scan.header.get("InstanceNumber") or 0)), None
+        return scans, None
     normal = np.cross(*first.steps[1:])
     origins = np.array([scan.origin for scan in scans])
     order = (origins @ normal).argsort(kind="stable")

@@ -150,9 +150,9 @@ class ImageFiles(Images):
 
 
 class HeldImages(Images):
-    def __init__(self, items: Any, data: DataSettings) -> None:
+    def __init__(self, items: Any, data: DataSettings, cache: Path | None = None) -> None:
         """PIL images or arrays, which need not be of one size."""
-        self.values = items
+        self.values, self.cache = items, cache
         super().__init__([self._facts(row) for row in range(len(items))], data)
 
     def _facts(self, row: int) -> Facts:
