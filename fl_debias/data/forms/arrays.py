@@ -65,7 +65,7 @@ class Arrays(Form):
 
         def inputs(table: Table, notes: list[str]) -> RawInputs:
             if data.parsing.every_column:
-                _require_used(arrays, table, data.model_copy(update=roles), notes)
+                _require_used(arrays, table, data.model_copy(update=roles), data.ignore, notes)
             return rows.inputs(table, notes)
 
         if data.parsing.groups_people and "group" in usual:
@@ -122,7 +122,7 @@ def columns_of(
 ) -> tuple[Table, Flat]:
     """A matrix gives a column for each of its own, unless it is one class for each row."""
     columns: list[tuple[str, Any]] = []
-    named, roles = (data.label or "").split(","), dict[str, Any]()
+    named, roles, spread = (data.label or "").split(","), dict[str, Any](), dict[str, list[str]]()
     label = next((name for name in (header_key(named[0]), *LABELS) if name in arrays), None)
     for name, values in arrays.items():
         if values.shape[:1] != (rows,):
@@ -130,8 +130,11 @@ def columns_of(
                 raise UserError(
                     f"{what} has {rows:,} inputs, but {name} has {values.size:,} values."
                 )
+        elif name in map(header_key, data.ignore):
+            continue
         elif values.size == rows:
             columns.append((name, values.ravel()))
+            spread[name] = [name]
         elif name == label and values.ndim == 2 and data.task != "labels" and _is_one_hot(values):
             columns.append((name, values.argmax(1)))
             roles |= {"task": "classes"}
@@ -140,8 +143,15 @@ def columns_of(
             if name == label:
                 names = named if len(named) == len(names) else names
                 roles["label"] = ",".join(names)
+            spread[name] = names
             columns += zip(names, map(np.ascontiguousarray, values.T), strict=True)
     table = typed.from_columns(what, columns, rows) if columns else bare_table(rows)
+    for role in ("features", "ignore"):  # an array's name stands for the columns that it gave
+        own = (
+            [n] if header_key(n) not in arrays else spread.get(header_key(n), [])
+            for n in getattr(data, role)
+        )
+        roles[role] = [name for names in own for name in names]
     return mapped(table, data), roles
 
 
@@ -164,7 +174,11 @@ def _is_one_hot(values: Array) -> bool:
 
 
 def _require_used(
-    arrays: Mapping[str, Array], table: Table, data: DataSettings, notes: list[str]
+    arrays: Mapping[str, Array],
+    table: Table,
+    data: DataSettings,
+    ignored: list[str],
+    notes: list[str],
 ) -> None:
     known = [*data.features, *data.audit, *data.bias, *_USUAL["client"], "split"]
     known = list(map(header_key, known))
@@ -174,7 +188,7 @@ def _require_used(
     for name, values in arrays.items():
         if values.shape[:1] != (len(table),):
             notes.append(f"The array '{name}' has no row for each input, and is not read.")
-        elif not table.find(name, f"{name}_0") and values.ndim > 2 and name not in data.ignore:
+        elif values.size > len(values) and values.ndim > 2 and name not in map(header_key, ignored):
             unused.append(name)
     if unused:
         raise UserError(

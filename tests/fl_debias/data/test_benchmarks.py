@@ -14,7 +14,7 @@ from fl_debias.data.benchmarks import celeba
 from fl_debias.data.benchmarks.corruptions import NAMES, Corruptions
 from fl_debias.data.benchmarks.idx import read_idx
 from fl_debias.data.benchmarks.mnist import COLOURS, LEFT_COLOURS
-from fl_debias.data.inputs import images
+from fl_debias.data.images import decoded
 from fl_debias.data.inputs.pixels import image_encoding
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.sources import read_dataset, single_shard
@@ -219,9 +219,9 @@ def test_images_decode_alike_in_every_mode_cached_or_not(tmp_path, monkeypatch):
     Image.fromarray(grey.astype(np.uint16) * 257).save("deep.png")
     upright.rotate(90).save("turned.png", exif=sideways)
     paths = sorted(tmp_path.glob("*.png"))
-    cached = images.image_files(paths, 8, tmp_path / "cache")
-    monkeypatch.setattr(images, "MAX_CACHE_BYTES", 0)
-    on_demand = images.image_files(paths, 8, tmp_path / "unused")
+    cached = decoded.eight_bit_files(paths, 8, tmp_path / "cache")
+    monkeypatch.setattr(decoded, "MAX_CACHE_BYTES", 0)
+    on_demand = decoded.eight_bit_files(paths, 8, tmp_path / "unused")
     for source in (cached, on_demand):
         batch = source.encoder(image_encoding([3, 8, 8], "unit"))(torch.arange(6))
         torch.testing.assert_close(batch, torch.tensor(grey / 255).float().expand(6, 3, 8, 8))

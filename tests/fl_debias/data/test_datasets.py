@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -19,13 +20,19 @@ from fl_debias.data.site import read_site
 from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.preflight import survey
 from tests.fl_debias.data.test_own_data import SHORT, everything, look
-from tests.fl_debias.data.test_tables import frame
 from tests.support.runs import run, same, weights
 
 LABELS = torch.arange(120) % 2
 X = 100 * torch.randn(120, 4, generator=torch.Generator().manual_seed(0)) + 7
 VECTORS = TensorDataset(X, LABELS, LABELS ^ (torch.arange(120) % 5 == 0))
 BRIEF = "rounds=1", "analysis=false", "bise.enabled=false"
+
+
+def frame(**columns):
+    """Short columns are repeated."""
+    rows = np.arange(240)
+    columns = {"age": 20 + rows * 7 % 53, "label": rows // 7 % 2} | columns
+    return pd.DataFrame({name: np.resize(values, 240) for name, values in columns.items()})
 
 
 def halves(path):

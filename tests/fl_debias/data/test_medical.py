@@ -181,7 +181,13 @@ def test_header_fields_serve_as_roles_and_patients_stay_whole():
 
 
 def test_a_run_on_dicom_predicts_files_of_any_kind(tmp_path):
-    settings = f"data.path={archive()}", "clients=2", "rounds=3", "model.width=0.2", "analysis=false"
+    settings = (
+        f"data.path={archive()}",
+        "clients=2",
+        "rounds=3",
+        "model.width=0.2",
+        "analysis=false",
+    )
     predictor = Predictor(run(tmp_path / "run", *settings, preset=None).path)
     assert predictor.predict("pacs").labels == ["dark"] * 40 + ["light"] * 40
     Image.fromarray(noise(0, 3100)).save("12.png")
@@ -207,7 +213,9 @@ def test_all_bad_files_are_named_at_once_or_left_out():
     names = [dicom(f"{n}.dcm", noise(n)) for n in range(40)]
     pd.DataFrame({"file": names, "label": np.arange(40) % 2}).to_csv("list.csv", index=False)
     names[0].unlink(), names[5].write_text("broken"), names[9].write_bytes(b"")
-    with pytest.raises(UserError, match=r"(?s)3 of 40.*line 2: .*0\.dcm.*5\.dcm.*line 11: .*9\.dcm"):
+    with pytest.raises(
+        UserError, match=r"(?s)3 of 40.*line 2: .*0\.dcm.*5\.dcm.*line 11: .*9\.dcm"
+    ):
         look("list.csv", "clients=2")
     found = look("list.csv", "clients=2", "data.skip_unreadable=true")
     assert set(range(40)) - splits_of(found).keys() == {0, 5, 9}

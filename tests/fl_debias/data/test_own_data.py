@@ -60,7 +60,9 @@ def says(found, text):
 
 
 def splits_of(found):
-    parts = ((n, getattr(s, n)) for s in found.shards.values() for n in ("train", "validation", "test"))
+    parts = (
+        (n, getattr(s, n)) for s in found.shards.values() for n in ("train", "validation", "test")
+    )
     return {row: name for name, rows in parts for row in rows.tolist()}
 
 

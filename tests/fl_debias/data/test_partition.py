@@ -8,6 +8,7 @@ from fl_debias.data.partition.deal import deal
 from fl_debias.data.partition.file import read_partition
 from fl_debias.data.settings import DataSettings, PartitionSettings
 from fl_debias.data.sources import simulate
+from fl_debias.data.tables.rules import Rules
 
 LABELS = np.arange(2000) % 10
 TRAIN = np.zeros(2000, int)
@@ -80,7 +81,7 @@ CLEAN = "index,client,split\n2,Zürich,train\n0,b,test\n1200,b,train\n"
 )
 def test_a_partition_file_as_people_save_it(tmp_path, content):
     (tmp_path / "split.csv").write_bytes(content)
-    rows, clients, splits = read_partition(tmp_path / "split.csv", 2000)
+    rows, clients, splits = read_partition(tmp_path / "split.csv", 2000, Rules())
     assert rows.tolist() == [0, 2, 1200]
     assert [clients.names[code] for code in clients.codes] == ["b", "Zürich", "b"]
     assert splits.tolist() == [2, 0, 0]
@@ -101,4 +102,4 @@ def test_a_partition_file_as_people_save_it(tmp_path, content):
 def test_a_broken_partition_file_is_explained(tmp_path, old, new, message):
     (tmp_path / "split.csv").write_text(CLEAN.replace(old, new), "utf-8")
     with pytest.raises(UserError, match=message):
-        read_partition(tmp_path / "split.csv", 2000)
+        read_partition(tmp_path / "split.csv", 2000, Rules())

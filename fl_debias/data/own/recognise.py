@@ -1,3 +1,0 @@
-from fl_debias.data.forms.registry import recognise
-
-__all__ = ["recognise"]
