@@ -99,7 +99,8 @@ def test_sites_are_asked_for_the_edges_of_bands(tmp_path):
 def test_tokens_stay_integers_from_training_to_prediction(tmp_path):
     names = f"data.name={__name__}:tokens", f"model.name={__name__}:embedder"
     folder = run(tmp_path / "run", *names, *BRIEF, "rounds=8", "train.lr=0.3", preset=None)
-    assert Predictor(folder.path).predict(torch.tensor([[0, 2, 3], [1, 2, 3]])).labels == ["a", "b"]
+    predictor = Predictor(folder.path, trust=[name.partition("=")[2] for name in names])
+    assert predictor.predict(torch.tensor([[0, 2, 3], [1, 2, 3]])).labels == ["a", "b"]
 
 
 def test_pil_images_are_fetched_when_needed():
@@ -126,7 +127,7 @@ def test_pil_images_are_fetched_when_needed():
         (DataLoader(VECTORS), "is a DataLoader"),
         (X, "must be a torch Dataset"),
         ({"a": VECTORS, "b": []}, "client 'b' is empty"),
-        ([(X[0], 0.5)], "whole number or string"),
+        ([X[0], X[1]], r"must be \(x, label\)"),
         ([(X[0], 0), (X[0, :2], 1)], "Item 1 differs"),
         ([("words", 0)], "not a str"),
         ([(X[0] / 0, 0)], "NaN or infinity"),

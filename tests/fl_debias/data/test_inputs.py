@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from fl_debias.base.errors import UserError
-from fl_debias.data.images.decoded import decode
 from fl_debias.data.inputs.text import Texts, words
 from tests.fl_debias.data.test_own_data import dataset, look, says
 
@@ -30,10 +29,10 @@ def test_deep_images_keep_their_contrast_and_their_differences(dtype, black, whi
         save(f"scans/{n % 2}/{n}.tif", (black + RAMP / (1 + n % 2) * (white - black)).astype(dtype))
     found = look("scans", "clients=2")
     assert found.config.data.pixel_range == [black, white]
-    pixels = dataset(found).inputs.images[np.array([0, 39])][..., 0]
-    np.testing.assert_allclose(pixels, [RAMP * 255, RAMP * 127.5], atol=1)
+    pixels = dataset(found).inputs.encoder(found.schema.encoding)(torch.tensor([0, 39]))[:, 0]
+    np.testing.assert_allclose(pixels, [2 * RAMP - 1, RAMP - 1], atol=6e-4)
     with pytest.raises(UserError, match="outside the range"):
-        decode(Path("scans/0/0.tif"), 8, [black, white / 2])
+        look("scans", "clients=2", f"data.pixel_range={black},{white * 0.75}")
 
 
 def test_litter_is_passed_over_and_other_files_are_pointed_out():
@@ -79,10 +78,10 @@ def test_subpopbench_lists(name, folder):
     ],
 )
 def test_words_in_any_script(text, expected):
-    assert words(text, 2) == expected
+    assert words(text, True) == expected
 
 
 def test_an_old_vocabulary_is_matched_by_the_splitting_that_made_it():
     old = {"kind": "text", "shape": [2], "vocabulary": ["द", "दिल"]}
-    for encoding, bag in ((old, [1, 0]), (old | {"rules": 2}, [0, 1])):
-        assert Texts(["दिल"], None, 2).encoder(encoding)(torch.tensor([0])).tolist() == [bag]
+    for unicode_words, bag in ((False, [1, 0]), (True, [0, 1])):
+        assert Texts(["दिल"], None, unicode_words).encoder(old)(torch.tensor([0])).tolist() == [bag]
