@@ -31,7 +31,12 @@ def main(scratch: Path, count: int) -> None:
         for folder in (coordinator, *(site.path for site in sites.values()))
     ]
     try:
-        settings = f"coordinator={coordinator}", "rounds=10", "bise.enabled=false"
+        settings = (
+            f"coordinator={coordinator}",
+            "privacy.secure=true",
+            "rounds=10",
+            "bise.enabled=false",
+        )
         outcome = run(scratch, "parts/experiment.yaml", *settings)
     finally:
         for service in services:
@@ -39,7 +44,7 @@ def main(scratch: Path, count: int) -> None:
             service.wait()
     work = (outcome.median("training_seconds") + outcome.median("evaluation_seconds")) / count
     whole, size = outcome.median("seconds"), outcome.median("bytes") / count / 2e6
-    print(f"{count} sites, {size:.1f} MB each way: {whole:.1f} s, {whole - work:.1f} s overhead")
+    print(f"{count} sites, {size:.1f} MB each way: {whole:.2f} s, {whole - work:.2f} s overhead")
 
 
 if __name__ == "__main__":

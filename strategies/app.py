@@ -12,7 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from fl_debias.base.errors import UserError
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
-from fl_debias.folders.run import RunFolder
+from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.preflight import forget_data, survey, with_sites
 from fl_debias.report.terminal import summary_text
 from strategies.federation.flower import SimulatedNodes, Sites, simulated_nodes
@@ -26,9 +26,7 @@ log = logging.getLogger("flwr")
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     request = {key: str(value) for key, value in context.run_config.items()}
-    folder = (
-        RunFolder.open(Path(request["resume"])) if request["resume"] else _new_run(grid, request)
-    )
+    folder = _old_run(request) if request["resume"] else _new_run(grid, request)
     while True:
         with recording_failure(folder):
             try:
@@ -49,12 +47,21 @@ def _next_run(file: Path) -> RunFolder:
         time.sleep(0.05)
     path = Path(os.fsdecode(file.read_bytes()))
     file.unlink()
-    return RunFolder.open(path)
+    return RunFolder(path)
+
+
+def _old_run(request: dict[str, str]) -> RunFolder:
+    if "next" in request:  # from the launcher, which has checked it
+        return RunFolder(Path(request["resume"]))
+    folder = RunFolder.open(Path(request["resume"]), Lent(trust=request.get("trust", "").split()))
+    folder.require_trusted()
+    folder.require_writable()
+    return folder
 
 
 def transport(grid: Grid, folder: RunFolder, workers: int = 0) -> Transport:
     if (config := folder.config()).is_deployed:
-        return Sites(grid, config)
+        return Sites(grid, folder)
     return SimulatedNodes(grid, simulated_nodes(grid), config, workers)
 
 

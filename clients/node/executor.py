@@ -1,61 +1,52 @@
-"""A real site's SuperNode, which here runs its own tasks in place of Flower's SuperExec.
+"""A real site's process: it fetches each message, has a worker answer it, and sends the reply.
 
-Flower starts a new interpreter for each message, and sleeps for up to 3 s between messages. Here
-one worker process answers all the messages of a run, and so keeps its data in memory.
-
-This script imports nothing of fl-debias: without a policy, the run's bundle answers.
+One worker answers all the messages of a run, and so keeps its data in memory. The code that comes
+with a run is compared with the installed code, and never run.
 """
 
 import logging
 import multiprocessing
 import multiprocessing.forkserver
-import os
+import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, Error, Message
-from flwr.cli.install import install_from_fab
-from flwr.clientapp.utils import get_load_client_app_fn
-from flwr.common.constant import SubStatus
-from flwr.proto.runtime_pb2 import AcquireTaskRequest
-from flwr.supercore.constant import TaskType
-from flwr.supercore.fab import Fab
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
-from flwr.supercore.inflatable.inflatable_utils import pull_objects
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
-from flwr.supercore.retry import make_simple_http_retry_invoker
-from flwr.supercore.run import Run, RunNotRunningException
-from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supercore.task_identity import TaskIdentity
-from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+from flwr.app import Context, Error, Message, RecordDict
 
-PRELOADED = [
-    *("torch", "torch._dynamo", "safetensors.torch", "pydantic", "yaml", "PIL.Image"),
-    "flwr.supernode.runtime.run_clientapp",
-]
+from fl_debias.base.errors import UserError
+from fl_debias.folders.deployment import SiteFolder
+from fl_debias.launch.bundle import installed_version
+from fl_debias.launch.internals import Fleet, act_as
+
+# Libraries alone: each run imports fl-debias as it is then installed.
+PRELOADED = ["torch", "torch._dynamo", "safetensors.torch", "pydantic", "PIL.Image", "flwr.app"]
 POLL_SECONDS = 0.1  # while a run is going
-IDLE_SECONDS = 600  # after so long without a message, a site frees its memory and polls slowly
+CHECK_SECONDS = 5  # between questions whether the run still is
 log = logging.getLogger("flwr")
 forks = multiprocessing.get_context("forkserver")  # this process has threads, and must not fork
 
 
 class Worker:
-    def __init__(self, run: Run, bundle: Fab) -> None:
-        self.run_id = run.run_id
+    def __init__(self, node_id: int, run_id: int, values: dict[str, Any], bundle: bytes) -> None:
+        self.run_id, context = run_id, Context(run_id, node_id, values, RecordDict(), {})
         self.pipe, theirs = forks.Pipe()
-        self.process = forks.Process(target=_work, args=(theirs, run, bundle))
+        self.process = forks.Process(target=_work, args=(theirs, context, bundle))
         self.process.start()
         theirs.close()
 
-    def answer(self, message: Message, context: Context) -> Message:
-        """There is always a reply, since the SuperNode waits for one for ever."""
+    def answer(self, message: Message, is_wanted: Callable[[], bool]) -> Message | None:
+        """None once its run has ended."""
         try:
-            self.pipe.send((TaskIdentity.task_id, message, context))
+            self.pipe.send(message)
+            while not self.pipe.poll(CHECK_SECONDS):
+                if not is_wanted():
+                    self.end()
+                    return None
             return self.pipe.recv()
         except (EOFError, OSError):
             self.end()
@@ -69,128 +60,71 @@ class Worker:
         self.pipe.close()
 
 
-def _work(pipe: Connection, run: Run, bundle: Fab) -> None:
-    app = None
-    while True:
-        try:
-            TaskIdentity.task_id, message, context = pipe.recv()
-        except EOFError:
-            return
-        TaskIdentity.run_id, TaskIdentity.node_id = run.run_id, context.node_id
-        try:
-            app = app or _load(run, bundle, "policy" in context.node_config)
-            pipe.send(app(message, context))
-        except Exception as error:  # its text may quote data
-            log.exception("A message could not be answered")
-            cause = f"it raised {type(error).__name__}; see its log."
-            pipe.send(Message(Error(0, cause), reply_to=message))
+def _work(pipe: Connection, context: Context, bundle: bytes) -> None:
+    from clients.node.installed import InstalledApp
 
-
-def _load(run: Run, bundle: Fab, has_policy: bool) -> Callable[[Message, Context], Message]:
-    if has_policy:
-        from clients.node.installed import InstalledApp
-
-        return InstalledApp(bundle.content)
-    install_from_fab(bundle.content, skip_prompt=True)
-    load = get_load_client_app_fn(default_app_ref="", app_path=None, multi_app=True)
-    return load(run.fab_id, run.fab_version, bundle.hash_str)
+    act_as(context.node_id, context.run_id)
+    app = InstalledApp(bundle)
+    with suppress(EOFError):
+        while True:
+            pipe.send(app(pipe.recv(), context))
 
 
 class Executor:
-    def __init__(self, address: str) -> None:
-        self.address, self.has_task, self.replied = address, threading.Event(), threading.Event()
+    def __init__(self, site: SiteFolder, fleet: Fleet) -> None:
+        self.site, self.fleet = site, fleet
         self.worker: Worker | None = None
 
-    def sleep(self, seconds: float) -> None:
-        """Stands in for the SuperNode's: a long one awaits a message, and a short one our reply."""
-        if seconds < 1:
-            self.has_task.set()
-            self.replied.wait(seconds)
-            self.replied.clear()
-        else:
+    def run(self) -> None:
+        quiet_since = time.monotonic()
+        while True:
+            if message := self.fleet.receive():
+                started = time.monotonic()
+                if reply := self._answer(message):
+                    self.fleet.send(reply, time.monotonic() - started)
+                quiet_since = time.monotonic()
+            elif self.worker and time.monotonic() - quiet_since > CHECK_SECONDS:
+                if not self.fleet.is_running(self.worker.run_id):
+                    self._dismiss()
+                quiet_since = time.monotonic()
             time.sleep(POLL_SECONDS if self.worker else 1)
 
-    def run(self) -> None:
-        node, request = (
-            self._client(),
-            AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]),
-        )
-        try:
-            while True:
-                if self.has_task.wait(IDLE_SECONDS):
-                    self.has_task.clear()
-                    if token := node.AcquireTask(request).token:
-                        self._do(self._client(RuntimeTokenHttpInterceptor(token)))
-                elif self.worker:
-                    self.worker.end()
-                    self.worker = None
-        except BaseException:
-            log.exception("A task could not be carried out")
-            os._exit(1)  # `serve` starts the site again
+    def _answer(self, message: Message) -> Message | None:
+        run_id, fleet = message.metadata.run_id, self.fleet
+        if not (self.worker and self.worker.run_id == run_id and self.worker.process.is_alive()):
+            self._dismiss()
+            if (bundle := fleet.bundle(run_id)) is None:
+                return None
+            try:
+                self.worker = Worker(fleet.node_id, run_id, self.site.values(), bundle)
+            except UserError as error:
+                log.error("%s", error)
+                return Message(Error(0, "its node.toml is wrong; see its log."), reply_to=message)
+            log.info("A run has begun.")
+        return self.worker.answer(message, lambda: fleet.is_running(run_id))
 
-    def _do(self, client: RuntimeHttpClient) -> None:
-        heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
-        heartbeat.start()
-        message, context, run, bundle = pull_task_input(client)
-        if self.worker and (self.worker.run_id != run.run_id or not self.worker.process.is_alive()):
+    def _dismiss(self) -> None:
+        if self.worker:
             self.worker.end()
             self.worker = None
-        self.worker = self.worker or Worker(run, bundle)
-        push_message(client, self.worker.answer(message, context), context)
-        heartbeat.stop()
-        self.replied.set()
-        push_task_output(client, context, SubStatus.COMPLETED, "")
-        client.close()
-
-    def _client(self, *interceptors: Any) -> RuntimeHttpClient:
-        return RuntimeHttpClient.from_server_address(
-            server_address=self.address,
-            insecure=True,  # loopback
-            root_certificates=None,
-            interceptors=list(interceptors),
-            retry_invoker=make_simple_http_retry_invoker(),
-        )
 
 
-def leaving_no_half_message(receive: Callable[..., Any]) -> Callable[..., Any]:
-    """If a run is stopped while its message arrives, Flower keeps the task without its content.
-
-    That task would come first in the next run, and never end. After other errors Flower drops it.
-    """
-
-    def failing(call: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return call(*arguments)
-        except RunNotRunningException:  # it is no Exception
-            raise RuntimeError("its run was stopped.") from None
-
-    def receive_whole(**parts: Any) -> Any:
-        steps = "pull_object", "confirm_message_received"
-        return receive(**parts | {step: partial(failing, parts[step]) for step in steps})
-
-    return receive_whole
-
-
-def main() -> None:
-    """Takes the arguments of `flower-supernode`."""
-    from flwr.supernode import start_client_internal
-    from flwr.supernode.cli import flower_supernode
-
+def main(site: SiteFolder) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it signs off
     forks.set_forkserver_preload(PRELOADED)
     multiprocessing.forkserver.ensure_running()
-    executor = Executor(f"127.0.0.1:{sys.argv[sys.argv.index('--port') + 1]}")
-    node = vars(start_client_internal)
-    node["time"] = executor  # it has no setting for its pauses
-    node["_pull_and_store_message"] = leaving_no_half_message(node["_pull_and_store_message"])
-    # A message is announced before its parts are uploaded, and Flower would wait a second for them.
-    (pull_objects.__kwdefaults__ or {})["initial_backoff"] = POLL_SECONDS
-    threading.Thread(target=executor.run, daemon=True).start()
+    address = f"{installed_version()}@{site.address()}"  # for the coordinator's `status`
     try:
-        flower_supernode()
+        with (
+            suppress(KeyboardInterrupt),
+            Fleet.connected(address, site.authority, site.key) as fleet,
+        ):
+            log.info("Connected.")
+            Executor(site, fleet).run()
     finally:
         for worker in forks.active_children():  # or Python would wait for it
             worker.kill()
 
 
 if __name__ == "__main__":
-    main()
+    main(SiteFolder(Path(sys.argv[1])))

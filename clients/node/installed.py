@@ -1,4 +1,4 @@
-"""The app of a site with a policy: its own installed code, whatever the run has brought along."""
+"""A real site's app: its own installed code, whatever the run has brought along."""
 
 import logging
 from pathlib import Path

@@ -6,12 +6,12 @@ import json
 import logging
 import os
 
-from fl_debias.base.storage import Json
+from fl_debias.base.storage import Json, make_private_folder
 from fl_debias.folders.deployment import NodeConfig
 from fl_debias.protocol.envelopes import Order, Reply
 from fl_debias.protocol.secure import Deal, Unmask
 
-_SHOWN = ("round", "stage", "step", "noise", "rate", "clients", "heard", "lost")
+_SHOWN = ("round", "stage", "step", "noise", "rate", "clients")
 
 
 def record(node: NodeConfig, order: Order, reply: Reply) -> None:
@@ -30,6 +30,8 @@ def record(node: NodeConfig, order: Order, reply: Reply) -> None:
         digest = hashlib.sha256()
         for tensor in reply.tensors.values():
             digest.update(tensor.contiguous().numpy().tobytes())
+        if reply.answers:
+            entry["with"] = entry["sent"]
         entry["sent"] = {
             "numbers": sum(tensor.numel() for tensor in reply.tensors.values()),
             "masked": bool(order.masking and order.briefing.config["privacy"]["secure"]),
@@ -42,6 +44,7 @@ def append(node: NodeConfig, entry: Json) -> None:
     if "refused" in entry:
         logging.getLogger("flwr").warning("Refused %r: %r", entry["asked"], entry["refused"])
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    node.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(node.log_file, "a", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(json.dumps({"time": now} | entry) + "\n")
+    make_private_folder(node.state_dir)
+    with open(node.log_file, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        is_cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write(("\n" * is_cut + json.dumps({"time": now} | entry) + "\n").encode())

@@ -3,7 +3,6 @@
 For each run it keeps a run folder of its own, so that `predict` and `export` work there offline.
 """
 
-import hashlib
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -13,6 +12,7 @@ from clients import policy
 from clients.node import log
 from clients.node.client import Client, Run
 from clients.node.identity import Identity
+from clients.node.ledger import account_of
 from clients.node.reading import Reading
 from clients.node.report import write_own_report
 from fl_debias.base import storage
@@ -34,15 +34,28 @@ class SiteNode:
     def __init__(self, values: dict[str, object]) -> None:
         self.values = values
 
-    def client(self, briefing: Briefing, name: str, has_begun: bool) -> Client:
-        node, config = (
-            NodeConfig.of(self.values, Path.cwd()),
-            Config.model_validate(briefing.config),
-        )
+    @cached_property
+    def node(self) -> NodeConfig:
+        return NodeConfig.of(self.values, Path.cwd())
+
+    def holds(self, briefing: Briefing) -> bool:
+        """Whether the run must wait for the operator. One that is refused anyway need not."""
+        with suppress(UserError):
+            if self.node.policy.approve:
+                self._allowed(briefing)
+                return not policy.is_approved(self.node, briefing)
+        return False
+
+    def _allowed(self, briefing: Briefing) -> Config:
+        config = Config.model_validate(briefing.config)
         if briefing.identity is None:
             raise UserError("it is a real site, and the run is a simulation.")
-        if node.policy:
-            policy.require_allowed(node.policy, config, briefing)
+        policy.require_allowed(self.node.policy, config, briefing)
+        storage.make_private_folder(self.node.state_dir)
+        return config
+
+    def client(self, briefing: Briefing, name: str, has_begun: bool) -> Client:
+        node, config = self.node, self._allowed(briefing)
         site = _LAST.pop(node.name, None)
         if site is None or not site.reading.is_current(config, node):
             del site  # or the data would be in memory twice
@@ -55,7 +68,7 @@ class SiteNode:
 
     def record(self, order: Order, reply: Reply) -> None:
         with suppress(UserError):  # then the reply only says what its node config lacks
-            log.record(NodeConfig.of(self.values, Path.cwd()), order, reply)
+            log.record(self.node, order, reply)
 
 
 class Site(Client):
@@ -63,12 +76,13 @@ class Site(Client):
 
     def __init__(self, briefing: Briefing, reading: Reading) -> None:
         self.reading, self.node, self.edition = reading, reading.node, briefing.edition
-        self.home = RunFolder(self.node.state_dir / storage.file_name(str(briefing.identity)))
+        self.home = RunFolder.at(self.node.state_dir / storage.file_name(str(briefing.identity)))
         super().__init__(Run(briefing, self.home.clients), self.node.name, reading.shard)
-        if self.node.policy:
-            self.fewest = self.node.policy.min_sites
-            policy.require_no_identifiers(self.config, self.shard)
+        self.fewest = self.node.policy.min_sites
+        if self.config.privacy.is_private:
             policy.require_budget(self.node, self.config, self.shard, self.account_file)
+        if briefing.agreed:  # for its own report: the coordinator learns only how many there are
+            storage.write_json(self.home.notes_file, {"notes": self.shard.dataset.notes})
 
     @property
     def identity(self) -> Identity:
@@ -76,10 +90,7 @@ class Site(Client):
 
     @cached_property
     def account_file(self) -> Path:
-        """Settings that could put a record into another split begin another account."""
-        settings = self.config.model_dump_json(include={"data", "seed", "privacy"})
-        digest = hashlib.sha256(settings.encode()).hexdigest()[:32]
-        return self.node.ledger / f"{self.home.path.name}.{digest}.json"
+        return account_of(self.node, self.home.path, self.reading.digest)
 
     def require_affordable(self, account: Account) -> None:
         policy.require_within_total(self.node, account)
@@ -91,7 +102,11 @@ class Site(Client):
         storage.write_json(marker, {"edition": self.edition})
         sizes = {self.name: self.shard.describe()["sizes"]}
         storage.write_json(home.roster_file, {"schema": asdict(shared.schema), "sizes": sizes})
-        storage.write_bytes(home.config_file, to_yaml(self.config).encode())
+        # `predict` then reads a file in this site's own coding.
+        recode = [*self.config.data.recode, *self.node.mapping.as_recode()]
+        data = self.config.data.model_copy(update={"recode": recode})
+        text = to_yaml(self.config.model_copy(update={"data": data}))
+        storage.write_bytes(home.config_file, text.encode())
         shared.save(home.models / stage)
         super().keep(stage, shared, own, result)
         home.write_result(stage, result)

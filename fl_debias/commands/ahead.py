@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fl_debias.base.errors import UserError
 
-_RUNNING = "run", "resume", "prune", "compare"
+_RUNNING = "run", "resume", "prune", "compare", "evaluate"
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """The names of the two Flower apps, for the layers below that start them."""
 
-from fl_debias.launch.bundle import App, package_folder
+from fl_debias.launch.bundle import PACKAGES, App
 
 APP = App(
-    packages=("bise_pruning", "fl_debias", "strategies", "clients"),
+    packages=PACKAGES,
     server="strategies.app:app",
     client="clients.app:app",
     worker="clients.node.worker",
 )
-EXECUTOR = package_folder("clients") / "node" / "executor.py"
+EXECUTOR = "clients.node.executor"

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
-from fl_debias.base.textfiles import read_text
 from fl_debias.deployment import keys, templates
-from fl_debias.folders.deployment import CoordinatorFolder, Policy, SiteFolder
+from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 
 DEFAULT_PORT = 8443
 MAX_SITES = 200
@@ -37,24 +36,24 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def loopback(self) -> str | None:
+        ip = _ip("127.0.0.1" if self.host == "localhost" else self.host)
+        return str(ip) if ip and ip.is_loopback else None
+
+    @property
     def listeners(self) -> list[str]:
         """A rehearsal on loopback stays there. Any other host may be behind address translation."""
-        ip = _ip("127.0.0.1" if self.host == "localhost" else self.host)
-        if ip and ip.is_loopback:
-            return [str(Address(str(ip), self.port))]
-        return [f"[::]:{self.port}" if ip and ip.version == 6 else str(self.port)]
+        if self.loopback:
+            return [str(Address(self.loopback, self.port))]
+        return [f"[::]:{self.port}" if ":" in self.host else str(self.port)]
 
 
 def deploy(
-    host: str,
-    entries: Sequence[str],
-    out: Path,
-    control_port: int | None = None,
-    private: bool = False,
+    host: str, entries: Sequence[str], out: Path, control_port: int | None = None
 ) -> dict[str, SiteFolder]:
-    """Each entry is NAME, or NAME=KEY.pub. Repeated, it adds sites and keeps every site's key.
+    """Each entry is NAME=KEY.pub, or NAME for a site that is registered or only rehearsed.
 
-    With `private`, each site that is named gets a policy, and so does any that is added later.
+    Repeated, it adds sites and keeps every site's key.
     """
     address, sites = Address.parse(host), _read_sites(entries)
     coordinator = CoordinatorFolder(out / "coordinator")
@@ -69,18 +68,17 @@ def deploy(
     given = list((registered | {name: key for name, key in sites.items() if key}).values())
     if len(set(given)) < len(given):
         raise UserError("Two sites have the same public key. Each needs its own.")
-    if private and (count := len(registered | sites)) < Policy().min_sites:
-        raise UserError(f"--private needs at least three sites to hide one among, not {count}.")
+    for name, key in sites.items():
+        if not (key or name in registered or address.loopback):
+            raise UserError(
+                f"'{name}' must make its own key, or the coordinator could pose as it. Run "
+                f"`fl-debias keygen FOLDER` at the site, and name it here as {name}=node.pub."
+            )
     folders = {name: SiteFolder(out / "sites" / storage.file_name(name)) for name in sites}
-    is_private = private or (not is_new and coordinator.is_private())
-    to_guard = [
-        folder
-        for folder in folders.values()
-        if (private and not folder.node().policy if folder.node_config.exists() else is_private)
-    ]
 
     settings = {"address": str(address), "port": address.port, "control_port": control_port}
-    storage.write_json(coordinator.settings_file, settings | {"private": is_private})
+    storage.make_private_folder(coordinator.path)
+    storage.write_json(coordinator.settings_file, settings)
     if not coordinator.authority.exists():
         keys.make_authority(coordinator.authority, coordinator.authority_key)
     keys.make_server_certificate(
@@ -99,8 +97,6 @@ def deploy(
         _write(folder.path / "fl-debias-site.service", templates.systemd_unit("site"))
         if not folder.node_config.exists():
             _write(folder.node_config, templates.node_config(name))
-    for folder in to_guard:
-        _write(folder.node_config, read_text(folder.node_config, 1 << 16) + templates.POLICY)
     peers = coordinator.sites()
     for name in peers:
         if (folder := SiteFolder(out / "sites" / storage.file_name(name))).path.is_dir():
@@ -109,6 +105,8 @@ def deploy(
 
 
 def make_site_key(folder: SiteFolder) -> str:
+    if not folder.path.exists():
+        storage.make_private_folder(folder.path)
     public_key = keys.make_node_key(folder.key)
     _write(folder.public_key, f"{public_key}\n")
     return public_key

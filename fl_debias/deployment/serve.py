@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from rich.console import Console
 
 from fl_debias.base import storage
@@ -21,12 +22,13 @@ from fl_debias.deployment.keys import public_half, require_private
 from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 from fl_debias.launch import superlink
 from fl_debias.launch.processes import ProcessTree
+from fl_debias.migration.site_state import remember_crowds
 from fl_debias.protocol.private.account import cost_of_all
 
 RETRY_SECONDS = 5
 
 
-def serve(path: Path, executor: Path, console: Console) -> None:
+def serve(path: Path, executor: str, console: Console) -> None:
     """Until interrupted. When one of its processes ends, all are started again."""
     attempt: Callable[[ProcessTree], None]
     if (site := SiteFolder(path)).settings_file.is_file():
@@ -41,7 +43,11 @@ def serve(path: Path, executor: Path, console: Console) -> None:
             f"{path} is not a coordinator's or a site's folder from `fl-debias deploy`."
         )
     os.chdir(site.path)
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
+        lock = FileLock(site.lock_file).acquire(timeout=1)
+    except Timeout:
+        raise UserError(f"{path} is already being served.") from None
+    with lock, contextlib.suppress(KeyboardInterrupt):
         while True:
             try:
                 with ProcessTree(None) as tree:
@@ -56,37 +62,39 @@ def _check_site(site: SiteFolder) -> None:
     node = site.node()
     if not node.data_path.exists():
         raise UserError(f"There is no {node.data_path}. Set data-path in {site.node_config}.")
-    if node.policy and node.policy.secure:
+    if node.policy.secure:
         if not site.peers_file.is_file():
             raise UserError(f"Secure sums need {site.peers_file}, which `fl-debias deploy` writes.")
         if site.peers().get(node.name) != public_half(site.key):
             raise UserError(
                 f"{site.peers_file} does not list this site's own key as '{node.name}'."
             )
-    try:
-        node.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot make the state folder {node.state_dir}: {error}") from error
+        if (count := len(site.peers())) < node.policy.min_sites:
+            raise UserError(
+                f"Secure sums need {node.policy.min_sites} sites, and {site.peers_file.name} has "
+                f"{count}. To join fewer, whose updates the coordinator then reads, set "
+                f"`secure = false` under [policy] in {site.node_config}."
+            )
+    storage.make_private_folder(node.state_dir)
+    remember_crowds(node.state_dir, node.logged())
 
 
 def trust(site: SiteFolder) -> str:
     node = site.node()
-    if node.policy is None:
-        said = (
-            f"This site has no [policy], so it trusts whoever can start a run at {site.address()}: "
-            "it executes their code, with this account's rights. docs/deployment.md says how to "
-            "make it private."
-        )
-    else:
-        sums = f"only secure sums over {node.policy.min_sites} or more sites"
-        sends = sums if node.policy.secure else "plain replies too"
-        said = f"This site runs only its installed code, and sends {sends}."
-        if total := node.policy.total:
-            cost = cost_of_all(node.ledger, total)
-            spent = f"{total.epsilon_of(cost):.3g}" if cost else "none"
-            said += (
-                f" It adds noise, and has spent {spent} of its total epsilon of {total.epsilon:g}."
-            )
+    policy = node.policy
+    sums = f"only secure sums over {policy.min_sites} or more sites"
+    sends = sums if policy.secure else "plain replies too"
+    said = f"This site runs only its installed code, and sends {sends}."
+    if total := policy.total:
+        cost = cost_of_all(node.ledger, total)
+        spent = f"{total.epsilon_of(cost):.3g}" if cost else "none"
+        if not cost and (site.path / "spent.json").exists():
+            spent = "an unknown part (its ledger is lost)"
+        said += f" It adds noise, and has spent {spent} of its total epsilon of {total.epsilon:g}."
+    if policy.modules:
+        said += f" A run may use its modules {', '.join(policy.modules)}."
+    if policy.approve:
+        said += " Each run waits for `fl-debias approve`."
     if site.peers_file.is_file():
         peers = sorted(site.peers().items())
         fingerprint = hashlib.sha256(json.dumps(peers).encode()).hexdigest()[:32]
@@ -95,40 +103,22 @@ def trust(site: SiteFolder) -> str:
     return f"{said}\nIt logs what it sends in {node.log_file}"
 
 
-def node_values(site: SiteFolder) -> dict[str, str]:
-    """The SuperNode's node config. Paths are absolute, since it has a HOME of its own."""
-    node = site.node()
-    paths = {"data-path": node.data_path, "state-dir": node.state_dir, "folder": site.path}
-    policy = {"policy": node.policy.model_dump_json(by_alias=True)} if node.policy else {}
-    return {"name": node.name} | {key: str(path) for key, path in paths.items()} | policy
-
-
-def _run_site(site: SiteFolder, script: Path, console: Console, tree: ProcessTree) -> None:
-    node, port = site.node(), superlink.free_port()
-    console.print(f"Site '{node.name}' connects to {site.address()}, with {node.data_path}")
-    values = node_values(site)
-    supernode = tree.start(
-        [
-            *(sys.executable, "-P", str(script), "--superlink", site.address()),
-            *("--root-certificates", str(site.authority)),
-            *("--auth-supernode-private-key", str(site.key)),
-            *("--node-config", str(superlink.write_toml(tree.scratch / "node.toml", values))),
-            *("--isolation", "process", "--host", "127.0.0.1", "--port", str(port)),
-        ]
-    )
+def _run_site(site: SiteFolder, executor: str, console: Console, tree: ProcessTree) -> None:
+    console.print(f"This site connects to {site.address()}.")
+    process = tree.start([sys.executable, "-P", "-m", executor, str(site.path)])
     try:
-        while supernode.poll() is None:
-            time.sleep(0.5)
+        process.wait()
     finally:
-        # A node that signs off may return at once. Otherwise it is refused for up to a minute.
-        supernode.terminate()
+        # A site that signs off may return at once. Otherwise it is refused for up to a minute.
+        process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            supernode.wait(5)
-    raise RunError("The SuperNode stopped.")
+            process.wait(5)
+    raise RunError("The site's connection ended.")
 
 
 def _check_coordinator(coordinator: CoordinatorFolder) -> None:
     require_private(coordinator.key)
+    storage.make_private_folder(coordinator.path)
     coordinator.sites()
     _nginx()
     for name in ("port", "control_port"):
@@ -140,19 +130,13 @@ def _check_coordinator(coordinator: CoordinatorFolder) -> None:
 
 def _run_coordinator(coordinator: CoordinatorFolder, console: Console, tree: ProcessTree) -> None:
     """The SuperLink keeps no database: the registry is the one record of who may connect."""
-    link = superlink.start(
+    link = superlink.Link.of(coordinator).start(
         tree,
-        coordinator.port("control_port"),
         [
             *("--enable-supernode-auth", "--ssl-ca-certfile", str(coordinator.authority)),
-            *(
-                "--ssl-certfile",
-                str(coordinator.certificate),
-                "--ssl-keyfile",
-                str(coordinator.key),
-            ),
+            *("--ssl-certfile", str(coordinator.certificate)),
+            *("--ssl-keyfile", str(coordinator.key)),
         ],
-        coordinator.authority,
     )
     registrar = _Registrar(coordinator, tree, console)
     registrar.follow_registry()
@@ -183,12 +167,9 @@ class _Registrar:
             self.console.print(f"Site '{site}' is no longer registered.")
         for site, key in sorted(wanted - self.nodes.keys()):
             command = ["flwr", "supernode", "register", str(self.coordinator.public_key_file(site))]
-            answer = self.tree.output(
-                [*command, "--name", storage.file_name(site), "--format=json"]
-            )
-            if '"node-id"' not in answer:
-                raise RunError(f"Cannot register the site '{site}': {answer}")
-            self.nodes[site, key] = str(json.loads(answer)["node-id"])
+            command += "--name", storage.file_name(site)
+            what = f"register the site '{site}'"
+            self.nodes[site, key] = superlink.ask(self.tree, command, "node-id", what)
             self.console.print(f"Site '{site}' is registered.")
 
 

@@ -33,8 +33,8 @@ def nginx_config(listen: list[str], control_port: int) -> str:
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     return f"""\
-# Written by `fl-debias deploy`. Whoever reaches the SuperLink's own port can start a run, which is
-# code on every site. So that port is on loopback, and sites get the fleet routes alone.
+# Written by `fl-debias deploy`. The SuperLink's own port is on loopback, and sites get the fleet
+# routes alone.
 daemon off;
 pid nginx.pid;
 error_log stderr warn;
@@ -80,17 +80,28 @@ def node_config(site: str) -> str:
 name = {json.dumps(site, ensure_ascii=False)}
 data-path = "data"   # the file or folder to train on
 state-dir = "state"  # private state and finished models: back it up
-"""
 
-
-POLICY = """
-# With a policy, this site runs only the code that is installed here, and never the coordinator's.
 [policy]
-secure = true      # refuse a run without privacy.secure=true
+secure = true      # refuse a run without secure sums. A federation of two sites needs false
 min-sites = 3      # the fewest sites, with this one, in any sum that it joins
+approve = false    # hold each run until `fl-debias approve` has shown and approved its settings
+evaluate = true    # let a run score a finished model on all the rows
 modules = []       # the modules that a run may name as its model, algorithm, data or augmentation
-transformers = []  # the text models and tokenizers that a run may load here
+pretrained = []    # the models that a run may load or download here, beside the default ones
 # epsilon = 8      # refuse a run without privacy.epsilon, or beyond this total over all runs
+
+# [policy.offers]  # only these columns, each only in these roles
+# label = ["outcome"]
+# features = ["age", "cholesterol"]
+# bias = ["sex"]
+
+# Where this site writes its table in another way than the federation:
+# [columns]
+# Geschlecht = "sex"
+# [codes.sex]
+# M = "male"
+# [units]
+# cholesterol = 38.67
 """
 
 

@@ -1,5 +1,6 @@
 """Lay out the Flower app from the installed packages: a wheel has no pyproject.toml."""
 
+import hashlib
 import shutil
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -7,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fl_debias.launch.superlink import write_toml
+
+PACKAGES = ("bise_pruning", "fl_debias", "strategies", "clients")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,22 @@ class App:
         project = {"name": "fl-debias", "version": version("fl-debias"), "dependencies": []}
         write_toml(folder / "pyproject.toml", {"project": project, "tool": {"flwr": {"app": app}}})
         return folder
+
+
+def installed_files() -> dict[str, Path]:
+    """By their names in a bundle."""
+    return {
+        path.relative_to(folder.parent).as_posix(): path
+        for folder in map(package_folder, PACKAGES)
+        for path in sorted(folder.rglob("*"))
+        if path.suffix in (".py", ".yaml")
+    }
+
+
+def installed_version() -> str:
+    """It differs wherever the code does, as between two checkouts of one release."""
+    code = b"".join(path.read_bytes() for path in installed_files().values())
+    return f"{version('fl-debias')}+{hashlib.sha256(code).hexdigest()[:8]}"
 
 
 def package_folder(package: str) -> Path:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import secrets
 import shutil
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from pathlib import Path
 
 
 def confined(home: Path) -> dict[str, str]:
-    """Variables that stop telemetry, and Ray's listening and calling beyond loopback."""
+    """Variables that stop telemetry, and keep Ray to loopback and to this user."""
     home.mkdir(parents=True, exist_ok=True)
     # Unless it finds this file in HOME, Ray asks cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -25,6 +26,9 @@ def confined(home: Path) -> dict[str, str]:
     }
     if not os.environ.get("RAY_ADDRESS"):
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    elif (token := Path.home() / ".ray" / "auth_token").is_file():  # Ray would look in the new HOME
+        variables["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
     return variables
 
 

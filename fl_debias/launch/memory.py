@@ -10,6 +10,7 @@ from fl_debias.preflight import Survey
 CONTEXT_BYTES = 1 << 30  # CUDA's context, and cuDNN's workspace
 # Weights, gradients, two moments, and the copies that MOON, Ditto or pruning keep.
 COPIES_OF_WEIGHTS = 7
+BACKBONE_BYTES = 2 << 30  # a frozen model, and a batch on its way through
 _PROBE_ROWS = 4
 
 
@@ -30,6 +31,7 @@ def client_bytes(found: Survey) -> int:
     rows = len(next(iter(found.shards.values())).dataset)
     return (
         CONTEXT_BYTES
+        + BACKBONE_BYTES * bool(config.data.backbone)
         + COPIES_OF_WEIGHTS * sum(weights.values())
         + 2 * batch * per_row  # activations, and their gradients
         + resident_bytes(rows, schema)

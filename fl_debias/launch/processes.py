@@ -1,5 +1,6 @@
 """Flower's processes and their scratch folder, which both end with their owner."""
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -64,3 +65,10 @@ class ProcessTree:
         for child in self._children:
             child.kill()
             child.wait()
+
+
+def end_of(process: subprocess.Popen[bytes], name: str) -> str | None:
+    """How it ended, if it has."""
+    if (code := process.poll()) == -signal.SIGKILL:
+        return f"{name} was killed, as from lack of memory."
+    return None if code is None else f"{name} stopped."

@@ -20,6 +20,7 @@ from fl_debias.folders.run import RunFolder
 
 _PHASES = {
     "sites": "sites connected",
+    "features": "features, in %",
     "warm-up": "DBE warm-up",
     "train": "training",
     "identifier": "bias identifier",
@@ -48,6 +49,7 @@ def progress_display(
         speed_estimate_period=3600,
     )
     tasks: dict[str, TaskID] = {}
+    notes: set[str] = set()
     last_line, causes = time.monotonic(), {c: a["cause"] for c, a in folder.absences().items()}
 
     def finish_bars() -> None:
@@ -63,7 +65,11 @@ def progress_display(
                 causes[client] = absence["cause"]
                 console.print(f"{absence['what']} left out '{client}': {absence['cause']}")
         now = storage.read_json(folder.progress_file)
-        title = _PHASES.get(now["phase"]) or STAGES[now["phase"]].title
+        if (note := now.get("note")) and note not in notes:
+            notes.add(note)
+            console.print(note)
+        phase = now["phase"]
+        title = _PHASES.get(phase) or (STAGES[phase].title if phase in STAGES else phase)
         is_new = title not in tasks
         if is_new:
             finish_bars()

@@ -3,16 +3,16 @@
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl_debias.base import storage
-from fl_debias.launch import superlink
 from fl_debias.launch.bundle import App
-from fl_debias.launch.processes import ProcessTree
+from fl_debias.launch.host import RAY_FILE, RUN_FILE
+from fl_debias.launch.processes import ProcessTree, end_of
+from fl_debias.launch.superlink import Link
 
 if TYPE_CHECKING:  # Flower is to start before torch is imported
     from fl_debias.launch.resources import Resources
@@ -21,24 +21,18 @@ if TYPE_CHECKING:  # Flower is to start before torch is imported
 class Runtime:
     def __init__(self, app: App, tree: ProcessTree) -> None:
         """It returns at once, while the processes load."""
-        self.app, self.tree, self.port = app, tree, superlink.free_port()
+        self.app, self.tree, self.link = app, tree, Link.of_simulation(tree)
         self.resources: Resources | None = None  # once it has been given a run
         self._submission: subprocess.Popen[bytes] | None = None
         self._log, self._logged = tree.scratch / "flower.log", 0
-        self._ray_file, self._next_file = tree.scratch / "ray.json", tree.scratch / "next"
+        self._next_file = tree.scratch / "next"
         tree.log = self._log
-        # The installed code has its bytecode and its compiled kernels cached, and a bundle has not.
-        paths = *map(os.path.abspath, sys.path), tree.environment.get("PYTHONPATH")
-        tree.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         tree.environment["RAY_preload_python_modules"] = app.worker
-        options = "--insecure", "--simulation", "--isolation=process"
-        self._link = superlink.spawn(tree, self.port, options)
-        arguments = f"127.0.0.1:{self.port}", app.server.partition(":")[0], str(self._ray_file)
-        self._host = tree.start([sys.executable, "-P", "-m", "fl_debias.launch.host", *arguments])
+        self._superlink, self._host = self.link.spawn(tree), self.link.start_host(tree, app.server)
 
     def can_run(self, resources: "Resources") -> bool:
         config = resources.federation_config()
-        return self.is_alive() and (self.resources or resources).federation_config() == config
+        return not self.fault() and (self.resources or resources).federation_config() == config
 
     def submit(self, run: Path, resources: "Resources") -> None:
         if self.resources:  # the ServerApp has finished a run, and waits for another
@@ -47,18 +41,20 @@ class Runtime:
         self.resources = resources
         own = {"num_cpus": resources.workers, "num_gpus": resources.gpus}
         ray = json.dumps({} if resources.cluster_cores else own)
-        storage.write_bytes(self._ray_file, ray.encode(), durable=False)
+        storage.write_bytes(self.tree.scratch / RAY_FILE, ray.encode(), durable=False)
         command = self.app.run_command(self.tree.scratch, run, resources.workers, self._next_file)
-        if superlink.has_started(self._link, self.port):
+        if self.link.has_started(self._superlink):
+            storage.write_bytes(self.tree.scratch / RUN_FILE, b"", durable=False)
             options = "--federation-config", resources.federation_config()
             self._submission = self.tree.start([*command, *options])
         else:
-            self._link.kill()
-            self._link.wait()
+            self._superlink.terminate()
+            self._superlink.wait()
 
-    def is_alive(self) -> bool:
-        is_refused = self._submission and self._submission.poll()
-        return not is_refused and self._link.poll() is None and self._host.poll() is None
+    def fault(self) -> str | None:
+        if self._submission and self._submission.poll():
+            return "Flower did not take the run."
+        return end_of(self._superlink, "Flower's SuperLink") or end_of(self._host, "The simulation")
 
     def copy_log(self, target: Path) -> None:
         """Append what the processes have written since the last call."""

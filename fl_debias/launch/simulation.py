@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from rich.console import Console
 
 from fl_debias.folders.run import RunFolder
-from fl_debias.launch import superlink
 from fl_debias.launch.bundle import App
 from fl_debias.launch.cluster import joined
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.resources import Resources
 from fl_debias.launch.runtime import Runtime, give_back, take
+from fl_debias.launch.superlink import Link
 from fl_debias.launch.watch import raise_unless_complete, wait_for_end, watching
 from fl_debias.preflight import forget_data
 
@@ -37,16 +37,18 @@ def simulate(app: App, folder: RunFolder, console: Console) -> None:
 
             try:
                 runtime.submit(folder.path, resources)
-                wait_for_end(folder, show, runtime.is_alive)
+                fault = wait_for_end(folder, show, runtime.fault)
                 runtime.copy_log(folder.log_file)
             finally:
                 if folder.summary()["status"] == "completed":
                     give_back(runtime)
                 else:  # before the folder is marked, so that no server overwrites the mark
                     runtime.tree.end()
-            raise_unless_complete(folder)
+            raise_unless_complete(folder, fault)
 
 
 def start_superlink(tree: ProcessTree) -> None:
-    """As Flower ships it, for any app."""
-    superlink.start(tree, superlink.free_port(), ["--insecure", "--simulation"])
+    """For any app, which the tree's `flwr run` then submits."""
+    link = Link.of_simulation(tree)
+    link.start(tree)
+    link.start_superexec(tree)

@@ -10,6 +10,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from fl_debias.base.tensors import Tensors
 from fl_debias.protocol.envelopes import T, pack, unpack
 
+HELD = 100  # the code of the error with which a site asks for an order to be sent again later
+
 _DIGITS = 6  # of a tensor's place, before its name: safetensors does not keep the order
 
 

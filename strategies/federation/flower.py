@@ -1,20 +1,21 @@
 """Transports over a Flower grid: to simulated nodes, and to real sites."""
 
 import heapq
+import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
-from flwr.supercore.inflatable.inflatable_utils import pull_objects
 
 from fl_debias.base.errors import RunError, UserError
-from fl_debias.base.storage import file_name
+from fl_debias.base.storage import file_name, write_json
 from fl_debias.base.tensors import Tensors
 from fl_debias.config.model import Config
+from fl_debias.folders.run import RunFolder
 from fl_debias.protocol.envelopes import Order
 from fl_debias.protocol.requests import Category
-from fl_debias.protocol.wire import to_records, to_tensors
+from fl_debias.protocol.wire import HELD, to_records, to_tensors
 from strategies.federation.courier import Courier, Pace, exchange
 from strategies.federation.strategy import Assignment, FedSum
 from strategies.federation.tally import Tally
@@ -22,6 +23,7 @@ from strategies.federation.transport import Transport
 
 START_UP_SECONDS = 300
 REJOIN_SECONDS = 90  # Flower keeps a killed node out for up to a minute
+HELD_SECONDS = 2  # between questions whether a site's operator has approved the run
 _NOBODY = 0
 
 
@@ -32,6 +34,9 @@ class _OverFlower(Transport):
     def assign(self, rows: Mapping[str, int], apart: bool) -> Assignment:
         raise NotImplementedError
 
+    def deliver(self, messages: list[Message]) -> Iterator[Message]:
+        return self._courier.deliver(messages)
+
     def exchange(
         self, order: Order, category: Category, rows: Mapping[str, int], apart: bool, tally: Tally
     ) -> Tensors:
@@ -41,7 +46,7 @@ class _OverFlower(Transport):
         arrays, config = records.array_records["arrays"], records.config_records["config"]
         messages = strategy.configure_train(self._exchanges, arrays, config, self.grid)
         self.serialisation_seconds += time.perf_counter() - started
-        total, _ = strategy.aggregate_train(self._exchanges, self._courier.deliver(messages))
+        total, _ = strategy.aggregate_train(self._exchanges, self.deliver(messages))
         self.serialisation_seconds += strategy.reading_seconds
         return to_tensors(total)
 
@@ -69,11 +74,27 @@ class SimulatedNodes(_OverFlower):
 
 
 class Sites(_OverFlower):
-    def __init__(self, grid: Grid, config: Config) -> None:
+    def __init__(self, grid: Grid, folder: RunFolder) -> None:
+        config = folder.config()
         super().__init__(grid, Pace.of_sites(len(config.sites)), config.timeout)
-        self.sites = config.sites
-        # A reply is announced before its parts are uploaded, and Flower would wait a second.
-        (pull_objects.__kwdefaults__ or {})["initial_backoff"] = self._courier.pace.poll_seconds
+        self.sites, self.folder, self._patience = config.sites, folder, config.timeout or math.inf
+
+    def deliver(self, messages: list[Message]) -> Iterator[Message]:
+        """A site that holds the run for its operator is asked again, until the time-out."""
+        deadline = time.monotonic() + self._patience
+        for message, reply in zip(messages, super().deliver(messages), strict=True):
+            node, kind = message.metadata.dst_node_id, message.metadata.message_type
+            while reply.has_error() and reply.error.code == HELD and time.monotonic() < deadline:
+                self._show_held(node)
+                time.sleep(HELD_SECONDS)
+                (reply,) = super().deliver([Message(message.content, node, kind)])
+            yield reply
+
+    def _show_held(self, node: int) -> None:
+        site = next((site for site, own in self._nodes().items() if own == node), "a site")
+        note = f"The operator of '{site}' has yet to approve the run, with `fl-debias approve`."
+        progress = {"phase": "approval", "done": 0, "total": 1, "note": note}
+        write_json(self.folder.progress_file, progress, durable=False)
 
     def wait(self, may_lack_some: bool, show: Callable[[int], None]) -> None:
         deadline = time.monotonic() + (REJOIN_SECONDS if may_lack_some else START_UP_SECONDS)

@@ -63,6 +63,22 @@ class Command:
         self.process.terminate()
         self.process.wait(60)
 
+    def ports(self):
+        """Those on which it or a process under it listens, by that process's command line."""
+        own = psutil.Process(self.process.pid)
+        found = {}
+        for process in (own, *own.children(recursive=True)):
+            with suppress(psutil.Error):
+                for socket in process.net_connections("tcp"):
+                    if socket.status == psutil.CONN_LISTEN:
+                        found[socket.laddr.port] = " ".join(process.cmdline())
+        return found
+
+    def under(self, word):
+        """The processes under it with this word in their command line."""
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return [child for child in children if word in " ".join(child.cmdline())]
+
     def survivors(self):
         """Ray renames its workers, which hides their environment, so those are known by id."""
         alive = []

@@ -1,21 +1,22 @@
-"""A coordinator and three sites, set up by the commands of docs/deployment.md."""
+"""A coordinator and four sites, set up as docs/sites.md says, with nothing relaxed."""
 
 import shutil
 from pathlib import Path
 
+from fl_debias.deployment.generate import deploy, make_site_key
+from fl_debias.folders.deployment import SiteFolder
 from fl_debias.folders.run import RunFolder
 from tests.support.commands import Command
 from tests.support.network import Network
 
-SITES = ("0", "1", "2")
+SITES = ("0", "1", "2", "3")
 
 
 class Deployment:
-    def __init__(self, *experiment, private=False):
+    def __init__(self, root):
         self.network = network = Network("coordinator", *SITES)
-        self.root, self.services, self.commands = Path.cwd(), {}, []
+        self.root, self.services, self.commands = root, {}, []
         self.address = f"{network.addresses['coordinator']}:{network.port}"
-        self.experiment, self.private = experiment, private
 
     def __enter__(self):
         try:
@@ -26,21 +27,28 @@ class Deployment:
         return self
 
     def _set_up(self):
-        partition = Command("partition", *self.experiment, "--out", "parts")
-        Command("keygen", "own").finish()
-        ports = (self.address, "--control-port", self.network.other_port)
-        Command(
-            "deploy", *ports, "0", "1", "2=own/node.pub", *["--private"] * self.private
-        ).finish()
-        self.serve("coordinator")
-        shutil.move("own/node.key", self.folder("2"))
-        partition.finish()
         for site in SITES:
-            shutil.move(f"parts/{site}", self.folder(site) / "data")
+            make_site_key(SiteFolder(self.folder(site)))
+        entries = [f"{site}={self.folder(site) / 'node.pub'}" for site in SITES]
+        written = deploy(self.address, entries, self.root / "federation", self.network.other_port)
+        self.serve("coordinator")
+        for site in SITES:
+            shutil.copytree(written[site].path, self.folder(site), dirs_exist_ok=True)
+            (self.folder(site) / "data").mkdir()
+            (self.folder(site) / "state").mkdir(0o755)
             self.serve(site)
 
     def folder(self, host):
-        return self.root / "federation" / (host if host == "coordinator" else f"sites/{host}")
+        return self.root / ("federation/coordinator" if host == "coordinator" else host)
+
+    def give(self, data, *edits):
+        """Each site's data for the next run, and (site, old, new) edits to its node.toml."""
+        for site in SITES:
+            text = (self.root / "federation/sites" / site / "node.toml").read_text()
+            text = text.replace('"data"', f"'{Path(data[site]).resolve()}'")
+            for old, new in (edit[1:] for edit in edits if edit[0] == site):
+                text = text.replace(old, new)
+            (self.folder(site) / "node.toml").write_text(text)
 
     def serve(self, host):
         self.services[host] = self.command("serve", self.folder(host), on=host)
@@ -49,19 +57,23 @@ class Deployment:
         self.commands.append(Command(*words, prefix=self.network.on(on)))
         return self.commands[-1]
 
-    def run(self, out, *settings):
+    def run(self, out, *words):
         where = f"coordinator={self.folder('coordinator')}"
-        command = self.command("run", "parts/experiment.yaml", where, *settings, "--out", out)
-        return command, RunFolder(Path(out))
+        return self.command("run", *words, where, "--out", out), RunFolder(Path(out))
 
     def copy_at(self, site, folder):
         """The site's own folder for a run."""
         return RunFolder(self.folder(site) / "state" / folder.identity())
+
+    def workers(self, site):
+        """They are the children of the site's fork server."""
+        forked = self.services[site].under("forkserver")
+        return [process for process in forked if process.parent() in forked]
 
     def __exit__(self, *exception):
         for command in self.commands:
             command.process.terminate()
         for command in self.commands:
             command.stop()
-            print(command.process.args[-3:], command.output()[-3000:])
+            print(command.process.args[-3:], command.output()[-2000:])
         self.network.close()

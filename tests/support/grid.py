@@ -11,7 +11,6 @@ from fl_debias.base import storage
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.deployment.generate import deploy
-from fl_debias.deployment.serve import node_values
 from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import forget_data, with_sites
 from fl_debias.protocol.envelopes import Order, Reply
@@ -104,22 +103,28 @@ class SiteGrid(LocalGrid):
 
     def __init__(self, data, root, intercept=None):
         super().__init__(0, intercept)
-        self.away, self.root = set(), root
+        self.away, self.root, self.is_strict = set(), root, False
         self.configs = {
             500 + index: {"name": name, "data-path": str(path), "state-dir": str(self.state(name))}
             for index, (name, path) in enumerate(data.items())
         }
+        for config in self.configs.values():
+            config["policy"] = '{"secure": false}'
         self.names = {node: config["name"] for node, config in self.configs.items()}
 
-    def deploy(self, **options):
-        """Give each site a folder with keys, as `deploy` writes it and `serve` passes it on."""
-        self.folders = deploy("localhost", list(self.names.values()), self.root / "keys", **options)
+    def deploy(self, private=False):
+        """Give each site a folder with keys. Unless `private`, it allows plain runs too."""
+        self.folders = deploy("localhost", list(self.names.values()), self.root / "keys")
+        self.is_strict = private
+        for folder in () if private else self.folders.values():
+            relaxed = folder.node_config.read_text().replace("secure = true", "secure = false")
+            folder.node_config.write_text(relaxed)
         self.serve()
         return self
 
     def serve(self):
         for config in self.configs.values():
-            own = node_values(self.folders[config["name"]])
+            own = self.folders[config["name"]].values()
             config.update({k: v for k, v in own.items() if k not in ("data-path", "state-dir")})
 
     def state(self, name):
@@ -136,4 +141,6 @@ class SiteGrid(LocalGrid):
 
     def prepare(self, out, experiment, *settings):
         overrides = read_overrides(settings) | {"sites": list(self.names.values())}
+        if not self.is_strict:
+            overrides.setdefault("privacy.secure", False)
         return RunFolder.create(out, with_sites(resolve(experiment, overrides)))

@@ -11,9 +11,12 @@ from fl_debias.base.console import plain_console
 from fl_debias.base.errors import UserError
 from fl_debias.commands.apps import EXECUTOR
 from fl_debias.config.resolve import resolve
+from fl_debias.deployment import keys
 from fl_debias.deployment.generate import deploy, make_site_key
 from fl_debias.deployment.serve import serve, trust
+from fl_debias.deployment.status import print_status
 from fl_debias.folders.deployment import CoordinatorFolder, Policy, SiteFolder
+from fl_debias.launch.superlink import free_port
 from fl_debias.preflight import with_sites
 
 OUT = Path("federation")
@@ -26,7 +29,7 @@ def files():
 def test_private_keys_are_their_owners_alone_and_each_is_in_one_folder():
     previous = os.umask(0)
     try:
-        deploy("fl.example.org", ["north", "south"], OUT)
+        deploy("localhost", ["north", "south"], OUT)
     finally:
         os.umask(previous)
     private = {path: content for path, content in files().items() if b"PRIVATE KEY" in content}
@@ -47,7 +50,8 @@ def test_private_keys_are_their_owners_alone_and_each_is_in_one_folder():
     ],
 )
 def test_the_certificate_and_the_proxy_follow_the_host(host, name, listen):
-    site = deploy(host, ["north"], OUT)["north"]
+    make_site_key(SiteFolder(Path("own")))
+    site = deploy(host, ["north=own/node.pub"], OUT)["north"]
     coordinator = CoordinatorFolder(OUT / "coordinator")
     certificate = x509.load_pem_x509_certificate(coordinator.certificate.read_bytes())
     certificate.verify_directly_issued_by(
@@ -85,16 +89,11 @@ def test_deploying_again_adds_a_site_and_keeps_the_others_working():
     assert (with_sites(config).sites, config.quorum) == (["north", "south"], 0.5)
 
 
-def test_private_upgrades_the_sites_that_it_names_and_holds_for_those_added_later():
+def test_every_site_has_a_policy_and_a_fingerprint_of_its_peers():
     north = deploy("localhost", ["north", "east", "south"], OUT)["north"]
-    north.node_config.write_text(north.node_config.read_text().replace('"data"', '"visits.csv"'))
-    assert "trusts whoever can start a run at localhost:8443" in trust(north)
-    for _ in range(2):
-        deploy("localhost", ["north", "east"], OUT, private=True)
-    sites = deploy("localhost", ["south", "west"], OUT)
-    assert north.node().data_path.name == "visits.csv"
+    north.node_config.write_text('name = "north"\ndata-path = "data"\nstate-dir = "state"\n')
+    sites = deploy("localhost", ["west"], OUT)
     assert north.node().policy == sites["west"].node().policy == Policy()
-    assert sites["south"].node().policy is None
     assert "only secure sums over 3 or more" in trust(north)
     assert north.peers() == CoordinatorFolder(OUT / "coordinator").sites()
 
@@ -106,10 +105,36 @@ def test_private_upgrades_the_sites_that_it_names_and_holds_for_those_added_late
     assert fingerprint(north) != fingerprint(sites["west"])
 
 
-def test_two_sites_cannot_be_private():
-    with pytest.raises(UserError, match="at least three sites"):
-        deploy("localhost", ["north", "south"], OUT, private=True)
-    assert not OUT.exists()
+def test_two_sites_must_each_allow_plain_replies():
+    north = deploy("localhost", ["north", "south"], OUT)["north"]
+    (north.path / "data").mkdir()
+    with pytest.raises(UserError, match="`secure = false`"):
+        serve(north.path, EXECUTOR, plain_console())
+    editing("secure = true", "secure = false")(north)
+    assert "plain replies too" in trust(north)
+
+
+def test_beyond_loopback_the_coordinator_holds_no_sites_key(capsys):
+    for name in "ab":
+        make_site_key(SiteFolder(Path(name)))
+    for entries in (["a=a/node.pub", "b=b/node.pub"], ["a"]):
+        deploy("fl.example.org", entries, OUT)
+    assert {path.name for path in OUT.rglob("*.key")} == {"ca.key", "server.key"}
+    print_status(plain_console(), OUT / "coordinator")
+    assert "pose" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("days", "said"), [(825, "lasts until"), (20, "ends in 19 days"), (-0.5, "has ended")]
+)
+def test_status_tells_of_a_certificate_near_its_end(monkeypatch, capsys, days, said):
+    monkeypatch.setattr(keys, "SERVER_DAYS", days)
+    deploy(f"localhost:{free_port()}", ["north"], OUT, free_port())
+    print_status(plain_console(), OUT / "coordinator")
+    output = capsys.readouterr().out
+    assert f"The server's certificate {said}" in output
+    assert "not running" in output
+    assert "can pose as 'north'" in output
 
 
 def test_a_sites_name_stays_text():
@@ -128,6 +153,7 @@ def test_a_sites_name_stays_text():
         ("fl.example.org:99999", ["a"], "not a host name"),
         ("10.0.0.300", ["a"], "not a host name"),
         ("0.0.0.0", ["a"], "at which sites reach"),
+        ("fl.example.org", ["a=own/node.pub", "b"], "'b' must make its own key"),
         ("localhost", ["a", "a"], "named twice"),
         ("localhost", ["a\nb"], "cannot be a site's name"),
         ("localhost", ["a=own/node.key"], "is a private key"),
@@ -152,6 +178,11 @@ def editing(old, new):
         (editing("secure = true", 'secure = "no"'), "policy.secure is wrong"),
         (editing("min-sites = 3", "min-sites = 2"), "policy.min-sites is wrong"),
         (editing("modules =", "module ="), "policy.module is wrong"),
+        (
+            editing("# [policy.offers]", "[policy.offers]\nlabels = []"),
+            "policy.offers.labels is wr",
+        ),
+        (editing("# [units]", '[units]\nchol = "mg"'), "units.chol"),
         (editing("[policy]", "[polcy]"), "unknown key 'polcy'"),
         (lambda site: site.peers_file.unlink(), "Secure sums need"),
         (lambda site: site.write_peers({"north": site.peers()["east"]}), "this site's own key"),
@@ -162,7 +193,7 @@ def editing(old, new):
     ],
 )
 def test_a_site_that_cannot_work_does_not_start(spoil, cause):
-    site = deploy("localhost", ["north", "east", "south"], OUT, private=True)["north"]
+    site = deploy("localhost", ["north", "east", "south"], OUT)["north"]
     (site.path / "data").mkdir()
     spoil(site)
     with pytest.raises(UserError, match=cause):

@@ -1,44 +1,55 @@
-"""Real SuperLink, nginx and SuperNode processes, over TLS."""
+"""Real SuperLink, nginx and site processes, over TLS. The tests share one deployment."""
 
+import json
+import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
+from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import psutil
 import pytest
 import torch
-from flwr.app import Error, Message
+from PIL import Image
 
 from fl_debias import load_model
-from fl_debias.commands.apps import APP
+from fl_debias.commands.partition import write_partition
 from fl_debias.commands.runs import reopen_to_prune
-from fl_debias.deployment.templates import node_config
+from fl_debias.config.layers import read_overrides
+from fl_debias.config.resolve import resolve
+from fl_debias.deployment.generate import make_site_key
+from fl_debias.folders.approvals import Approvals
+from fl_debias.folders.deployment import SiteFolder
 from fl_debias.folders.run import RunFolder
-from fl_debias.launch.environment import flower_environment
-from tests.support.commands import Command
+from fl_debias.launch import state
+from fl_debias.launch.bundle import installed_version
+from tests.support import stranger
 from tests.support.deployment import SITES, Deployment
-from tests.support.grid import (
-    clients_of,
-    kind_of,
-    order_of,
-)
-from tests.support.runs import QUICK, TRAINING_ONLY, finish, private_state, run, same, weights
+from tests.support.runs import QUICK, finish, private_state, run, same, weights
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("nginx") or Path("/usr/sbin/nginx").exists()), reason="needs nginx"
 )
-BRIEF = (*QUICK, "rounds=2", "bise.steps=2", "bise.probe_epochs=0", "bise.finetune.rounds=1")
-STATUSES = """
-import http.client, ssl, sys
-address, authority, *paths = sys.argv[1:]
-context = ssl.create_default_context(cafile=authority)
-for path in paths:
-    connection = http.client.HTTPSConnection(address, context=context)
-    connection.request("POST", path, b"", {"Content-Type": "application/protobuf"})
-    print(connection.getresponse().status)
-"""
+BRIEF = (
+    *(*QUICK, "clients=4", "rounds=4"),
+    *("bise.steps=2", "bise.probe_epochs=0", "bise.finetune.rounds=1"),
+)
+REHEARSAL = "parts/experiment.yaml"
+PLAIN_TRAINING = "data.label=outcome", "rounds=1", "bise.enabled=false"
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    with chdir(root := tmp_path_factory.mktemp("deployment")), Deployment(root) as own:
+        yield own
+    assert [command.survivors() for command in own.commands if command.survivors()] == []
+
+
+def partitioned(*settings):
+    return write_partition(resolve("demo", read_overrides([*BRIEF, *settings])), Path("parts"))
 
 
 def assert_equals_simulation(deployment, folder, simulated):
@@ -50,145 +61,195 @@ def assert_equals_simulation(deployment, folder, simulated):
         assert same(private_state(own, site), private_state(simulated, site))
 
 
-def assert_the_sites_port_takes_no_run(deployment, tmp_path):
-    authority, from_a_site = deployment.folder("0") / "ca.crt", deployment.network.on("0")
-    environment = flower_environment(tmp_path / "outsider")
-    Path(environment["FLWR_HOME"]).mkdir()
-    Path(environment["FLWR_HOME"], "config.toml").write_text(
-        f'[superlink]\ndefault = "public"\n[superlink.public]\naddress = "{deployment.address}"\n'
-        f'root-certificates = "{authority}"\n'
-    )
-    submitted = subprocess.run(
-        [*from_a_site, "flwr", "run", APP.lay_out(tmp_path / "app")],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert submitted.returncode != 0
-    assert "403" in submitted.stdout + submitted.stderr
+def test_a_run_is_held_for_approval_ends_with_its_command_and_equals_its_simulation(deployment):
+    deployment.give(partitioned(), ("2", "approve = false", "approve = true"))
+    command, folder = deployment.run("run", REHEARSAL, "quorum=1")
+    simulated = run(Path("simulated"), *BRIEF, "privacy.secure=true")
+    command.wait_for(lambda: "The operator of '2' has yet to approve" in command.output())
+    assert state.describe(folder.path)[0].startswith("running: approval")
+    (code,) = (approvals := Approvals(deployment.folder("2") / "state")).waiting()
+    approvals.approve(code)
 
-    paths = (
-        "/v1/control/start-run",
-        "/v1/runtime/acquire-task",
-        "/v1/fleet/register-node",
-        "/v1/fleet/../control/start-run",
-        "/v1/fleet/%2e%2e/control/start-run",
-        "/v1/control/start-run/../../fleet/pull-messages",  # arrives as the fleet route, unsigned
-    )
-    script = [sys.executable, "-c", STATUSES, deployment.address, authority, *paths]
-    assert subprocess.check_output([*from_a_site, *script], text=True).split() == [
-        *["403"] * 5,
-        "401",
-    ]
+    command.wait_for(folder.rounds_done)
+    command.process.kill()
+    assert psutil.wait_procs(command.descendants, timeout=60)[1] == [] or not command.survivors()
+    assert not state.is_going(folder.path)
+    assert folder.summary()["status"] == "interrupted"
 
-
-def test_three_private_sites_train_and_prune_as_a_simulation_and_strangers_are_refused(tmp_path):
-    with Deployment("demo", *BRIEF, "privacy.secure=true", private=True) as deployment:
-        command, folder = deployment.run("run")
-        simulated = run(tmp_path / "simulated", *BRIEF, "privacy.secure=true")
-        command.wait_for(folder.rounds_done)
-
-        stranger = shutil.copytree(deployment.folder("0"), tmp_path / "stranger")
-        (stranger / "node.key").unlink()
-        (stranger / "node.toml").write_text(node_config("0"))
-        Command("keygen", stranger).finish()
-        refused = deployment.command("serve", stranger, on="0")
-        refused.wait_for(lambda: "Trying again" in refused.output())
-        refused.stop()
-        assert "activate" in refused.output()
-        assert "SuperNode ID" not in refused.output()
-        assert_the_sites_port_takes_no_run(deployment, tmp_path)
-
-        assert "fine-tuned" in command.finish()
-        assert_equals_simulation(deployment, folder, simulated)
-        assert not folder.clients.exists()
-        assert '"masked": true' in (deployment.folder("2") / "state/log.jsonl").read_text()
-    assert [command.survivors() for command in deployment.commands if command.survivors()] == []
-
+    assert "fine-tuned" in deployment.command("resume", "run").finish()
+    assert folder.config().privacy.secure
+    assert_equals_simulation(deployment, folder, simulated)
+    assert not folder.clients.exists()
     inputs = torch.randn(5, 3, 8, 8)
     offline = load_model(deployment.copy_at("1", folder).path, client="1")
     assert torch.equal(offline(inputs), load_model(simulated.path, client="1")(inputs))
+
+
+def test_status_names_the_sites_and_nobody_else_gets_in(deployment):
+    impostor = SiteFolder(Path(shutil.copytree(deployment.root / "federation/sites/0", "impostor")))
+    impostor.write_peers(impostor.peers() | {"0": make_site_key(impostor)})
+    (impostor.path / "data").mkdir()
+    refused = deployment.command("serve", impostor.path, on="0")
+    refused.wait_for(lambda: "Trying again" in refused.output())
+    refused.stop()
+    assert "Connected" not in refused.output()
+
+    for service in map(deployment.services.get, SITES):
+        service.wait_for(lambda own=service: "Connected" in own.output())
+        assert service.ports() == {}
+    told = deployment.command("status", coordinator := deployment.folder("coordinator")).finish()
+    rows = [line.split() for line in told.splitlines()]
+    assert all([site, "connected", installed_version()] in rows for site in SITES)
+
+    authority, network = impostor.authority, deployment.network
+    control = f"127.0.0.1:{network.other_port}", authority, *stranger.ROUTES
+    here = stranger.tries("http", *control, prefix=network.on("coordinator"))
+    assert here == ["403", "403", "403", "401", "401", "401", "404"]
+    routes = *stranger.ROUTES[:4], "/v1/fleet/register-node", "/v1/fleet/%2e%2e/control/start-run"
+    assert stranger.tries(
+        "http", deployment.address, authority, *routes, prefix=network.on("0")
+    ) == [*["403"] * 6]
+    if os.geteuid() == 0:
+        deployment.folder("0").chmod(0o755)
+        private = coordinator, deployment.folder("0") / "state", deployment.folder("0") / "ca.crt"
+        assert stranger.tries("read", *private) == ["closed", "closed", "open"]
+
+
+def marked_table(site, rows=240):
+    """Every value with `zq` in it points to a person, and `zq{site}` says at which site."""
+    rng, at = np.random.default_rng(int(site)), np.arange(rows)
+    person, is_sick = at // 3, rng.random(rows) < 0.4
+    words = [f"zq{site}{''.join(chr(97 + int(d)) for d in str(own))}" for own in person]
+
+    def rarely(common, mark):
+        return np.where(person == 7, f"zq{site}{mark}", common)
+
+    return pd.DataFrame(
+        {
+            "name": [f"Mrs {word}" for word in words],
+            "remark": words,  # a header that gives nothing away
+            "weight": (70 + 15 * is_sick + rng.normal(0, 10, rows)).round(1),
+            "ward": rarely(rng.choice(["surgery", "cardiology"], rows), "ward"),
+            "sex": rarely(np.where(person % 2, "female", "male"), "sex"),
+            "town": rarely(np.where(person % 3, "Leeds", "York"), "town"),
+            "outcome": np.where(is_sick, "sick", "well"),
+        }
+    )
+
+
+def as_table(table, folder):
+    return table, ["data.bias=sex", "data.audit=town", "data.categorical=name,remark,ward"]
+
+
+def as_texts(table, folder):
+    note = table.name + " feels " + table.outcome + " on the ward " + table.ward
+    return table.assign(note=note)[["note", "town", "outcome"]], ["data.text=note"]
+
+
+def as_images(table, folder):
+    files = [f"{name} {at}.png" for at, name in enumerate(table.name)]
+    for at, file in enumerate(files):
+        pixels = np.random.default_rng(at).integers(0, 255, (8, 8, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / file)
+    listed = table.assign(scan=files)[["scan", "remark", "ward", "outcome"]]
+    return listed, ["data.image=scan", "data.image_size=8"]
+
+
+@pytest.mark.parametrize("form", [as_table, as_texts, as_images])
+def test_by_default_no_value_that_points_to_a_person_leaves_a_site(deployment, form):
+    data = {site: Path(f"zq{site}folder", f"zq{site}file.csv") for site in SITES}
+    for site, path in data.items():
+        path.parent.mkdir()
+        table, settings = form(marked_table(site), path.parent)
+        table.to_csv(path, index=False)
+    deployment.give(data)
+    command, folder = deployment.run("run", *PLAIN_TRAINING, *settings, "model.pretrained=false")
+    command.finish()
+
+    def marks(*places):
+        files = [own for place in places for own in (place, *place.rglob("*")) if own.is_file()]
+        text = b"".join(os.fsencode(own.name) + own.read_bytes() for own in files)
+        words = b"ward", b"sex", b"town", b"f", *(bytes([letter]) * 2 for letter in b"bcde")
+        return {s for s in SITES if any(f"zq{s}".encode() + word in text.lower() for word in words)}
+
+    services = {host: own.log for host, own in deployment.services.items()}
+    assert marks(folder.path, command.log, deployment.root / "federation") == set()
+    assert marks(services["coordinator"]) == set()
+    for site in SITES:
+        assert marks(deployment.folder(site), services[site]) == {site}
+        logged = list(SiteFolder(deployment.folder(site)).node().logged())
+        assert f"zq{site}" not in json.dumps([own.get("sent") for own in logged]).lower()
+        numbers = [own["sent"] for own in logged if isinstance(own.get("sent"), dict)]
+        assert {own["masked"] for own in numbers} == {True}
 
 
 def rounds_heard(folder):
     return [r["clients"] for r in folder.metrics() if r["phase"] == "train" and "clients" in r]
 
 
-@pytest.mark.slow
-def test_a_restarted_coordinator_resumes_and_then_prunes_on_the_same_sites(tmp_path):
-    settings = (*BRIEF, "rounds=5")
-    with Deployment("demo", *settings) as deployment:
-        command, folder = deployment.run("run")
-        simulated = run(tmp_path / "simulated", *settings)
-        command.wait_for(lambda: folder.rounds_done() >= 2)
-        service = deployment.services["coordinator"]
-        service.wait_for(lambda: True)
-        next(p for p in service.descendants if "flower-superlink" in p.cmdline()[1]).kill()
-        assert "fl-debias resume" in command.finish(status=1)
-        assert folder.rounds_done() < 5
+def test_a_secure_run_outlives_a_killed_worker_and_a_killed_coordinator_says_how_to_go_on(
+    deployment,
+):
+    deployment.give(partitioned("rounds=1000"))
+    command, folder = deployment.run("run", REHEARSAL)
+    command.wait_for(folder.rounds_done)
 
-        interrupted = deployment.command("resume", "run")
-        interrupted.wait_for((folder.checkpoints / "search").exists)
-        interrupted.process.send_signal(signal.SIGINT)
-        interrupted.finish(status=130)
-        deployment.command("resume", "run").finish()
-        assert_equals_simulation(deployment, folder, simulated)
+    def has_dropped_out():
+        for worker in [] if folder.absences() else deployment.workers("1"):
+            worker.kill()
+        return 3 in rounds_heard(folder)
 
-        deployment.command("prune", "run", "bise.steps=3").finish()
-        reopen_to_prune(simulated, {"bise.steps": 3})
-        assert_equals_simulation(deployment, folder, finish(simulated))
-        own = deployment.copy_at("0", folder)
-        assert same(weights(own, "pruned"), weights(folder, "pruned"))
-        earlier = (RunFolder(each.path / "earlier" / "1") for each in (own, folder))
-        assert same(*(weights(each, "finetuned") for each in earlier))
+    command.wait_for(has_dropped_out)
+    command.wait_for(lambda: rounds_heard(folder)[-1] == 4)
+    assert "left out '1': its worker process was killed" in command.output()
+
+    deployment.services["coordinator"].signal_all(signal.SIGKILL)
+    told = command.finish(status=1)
+    assert f"The coordinator stopped. Start it with `fl-debias serve {deployment.root}" in told
+    assert "fl-debias resume" in told
+    assert folder.summary()["status"] == "failed"
+    deployment.serve("coordinator")
 
 
 @pytest.mark.slow
-def test_a_run_outlives_a_killed_site_and_a_cut_cable(tmp_path):
-    rounds = "rounds=150"  # they must outlast the minute for which Flower refuses a killed site
-    with Deployment("demo", *TRAINING_ONLY) as deployment:
-        command, folder = deployment.run("run", rounds, "timeout=20")
-        command.wait_for(lambda: folder.rounds_done() >= 2)
-        deployment.services["1"].signal_all(signal.SIGKILL)
-        deployment.serve("1")
-        command.wait_for(lambda: rounds_heard(folder)[-2:] == [2, 3])
+def test_a_stopped_run_resumes_and_then_prunes_on_the_same_sites(deployment):
+    deployment.give(partitioned())
+    command, folder = deployment.run("run", REHEARSAL, "quorum=1")
+    simulated = run(Path("simulated"), *BRIEF, "privacy.secure=true")
+    command.wait_for(folder.rounds_done)
+    assert "It has stopped" in deployment.command("stop", "run").finish()
+    command.finish(status=130)
+    deployment.command("resume", "run").finish()
+    assert_equals_simulation(deployment, folder, simulated)
 
-        def cut(is_cut):
-            if deployment.network.is_real:
-                deployment.network.plug("2", not is_cut)
-            else:
-                deployment.services["2"].signal_all(signal.SIGSTOP if is_cut else signal.SIGCONT)
-
-        time.sleep(1)
-        cut(True)
-        command.wait_for(lambda: rounds_heard(folder)[-1] == 2)
-        cut(False)
-        output = command.finish()
-        assert "Client '1' was left out" in output
-        assert "Client '2' was left out" in output
-        assert rounds_heard(folder)[-1] == 3
-        assert folder.undelivered() == {}
-
-    # Only a PRBM that survived can give the weights of a simulation that misses the same rounds.
-    missed, absent = iter("12"), {}
-    for round_, heard in enumerate(rounds_heard(folder), 1):
-        if heard == 2:
-            absent[round_] = absent.get(round_ - 1) or next(missed)
-    twin = run(
-        tmp_path / "twin",
-        *TRAINING_ONLY,
-        rounds,
-        "quorum=0.5",
-        intercept=missing(absent),
-    )
-    assert_equals_simulation(deployment, folder, twin)
+    deployment.command("prune", "run", "bise.steps=3").finish()
+    reopen_to_prune(simulated, {"bise.steps": 3})
+    assert_equals_simulation(deployment, folder, finish(simulated))
+    own = deployment.copy_at("0", folder)
+    assert same(weights(own, "pruned"), weights(folder, "pruned"))
+    earlier = (RunFolder(each.path / "earlier" / "1") for each in (own, folder))
+    assert same(*(weights(each, "finetuned") for each in earlier))
 
 
-def missing(absent):
-    def intercept(message, reply):
-        is_round = kind_of(message) == "Train"
-        if is_round and absent.get(order_of(message).fields["round"]) in clients_of(message):
-            return Message(Error(0, "away"), reply_to=message)
-        return reply
+@pytest.mark.slow
+def test_a_secure_run_outlives_a_killed_site_and_a_cut_cable(deployment):
+    deployment.give(partitioned("rounds=1000"))
+    command, folder = deployment.run("run", REHEARSAL, "timeout=20")
+    command.wait_for(lambda: folder.rounds_done() >= 2)
+    deployment.services["1"].signal_all(signal.SIGKILL)
+    deployment.serve("1")
+    command.wait_for(lambda: rounds_heard(folder)[-2:] == [3, 4])
 
-    return intercept
+    def cut(is_cut):
+        if deployment.network.is_real:
+            deployment.network.plug("2", not is_cut)
+        else:
+            deployment.services["2"].signal_all(signal.SIGSTOP if is_cut else signal.SIGCONT)
+
+    time.sleep(1)
+    cut(True)
+    command.wait_for(lambda: rounds_heard(folder)[-1] == 3)
+    cut(False)
+    command.wait_for(lambda: rounds_heard(folder)[-1] == 4)
+    command.stop()
+    assert set(folder.absences()) == {"1", "2"}

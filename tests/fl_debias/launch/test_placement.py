@@ -129,7 +129,8 @@ def cluster(tmp_path):
                 assert time.monotonic() < deadline, tree.log.read_text()
                 assert not any(node.poll() for node in nodes), tree.log.read_text()
                 time.sleep(0.2)
-            yield {"prefix": network.on("ray"), "environment": {"RAY_ADDRESS": address}}
+            token = {k: v for k, v in tree.environment.items() if k.startswith("RAY_AUTH")}
+            yield {"prefix": network.on("ray"), "environment": {"RAY_ADDRESS": address} | token}
     finally:
         network.close()
 

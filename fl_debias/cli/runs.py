@@ -1,6 +1,5 @@
-"""The command line. Commands import what they need, so that --help does not wait for torch."""
+"""The commands that make runs, and use them."""
 
-import signal
 import sys
 import warnings
 from pathlib import Path
@@ -10,19 +9,12 @@ import typer
 
 from fl_debias.base.console import plain_console, print_table
 from fl_debias.base.errors import RunError, UserError
-from fl_debias.commands.ahead import head_start
 
 if TYPE_CHECKING:
     from fl_debias.config.model import Config
+    from fl_debias.folders.run import RunFolder
 
-app = typer.Typer(
-    help="Federated learning that removes client bias (DBE) and shortcuts (BISE).",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode="rich",  # without it, typer 0.20 prints "\[required]"
-)
-console = plain_console()
+app, console = typer.Typer(), plain_console()
 
 Experiment = Annotated[
     list[str] | None, typer.Argument(metavar="[PRESET|FILE.yaml] [KEY=VALUE]...")
@@ -34,6 +26,12 @@ Stage = Annotated[
 ]
 Client = Annotated[str | None, typer.Option(help="This client's own model, not the shared one.")]
 Out = Annotated[Path | None, typer.Option(help="By default, a new folder under runs/.")]
+Trust = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="MODULE:NAME", help="Code that the run names, and may import. Repeatable."
+    ),
+]
 
 
 @app.command()
@@ -49,27 +47,46 @@ def run(words: Experiment = None, out: Out = None) -> None:
 
 
 @app.command()
-def resume(path: Folder, words: Overrides = None) -> None:
+def resume(path: Folder, words: Overrides = None, trust: Trust = None) -> None:
     """Continue a stopped run, or extend a finished one with rounds=N."""
     from fl_debias.commands import runs
     from fl_debias.config.layers import read_overrides
-    from fl_debias.folders.run import RunFolder
     from fl_debias.report.terminal import print_summary
 
-    runs.resume(folder := RunFolder.open(path), read_overrides(words or []), console)
+    runs.resume(folder := _open(path, trust), read_overrides(words or []), console)
     print_summary(console, folder)
 
 
 @app.command()
-def prune(path: Folder, words: Overrides = None) -> None:
+def prune(path: Folder, words: Overrides = None, trust: Trust = None) -> None:
     """Run BISE on a finished run's global model. Earlier results are kept."""
     from fl_debias.commands import runs
     from fl_debias.config.layers import read_overrides
-    from fl_debias.folders.run import RunFolder
     from fl_debias.report.terminal import print_summary
 
-    runs.prune(folder := RunFolder.open(path), read_overrides(words or []), console)
+    runs.prune(folder := _open(path, trust), read_overrides(words or []), console)
     print_summary(console, folder)
+
+
+@app.command()
+def evaluate(
+    source: Annotated[
+        Path, typer.Argument(metavar="DIR|FILE", help="A run folder, or an exported model.")
+    ],
+    words: Overrides = None,
+    stage: Stage = None,
+    client: Client = None,
+    trust: Trust = None,
+    out: Out = None,
+) -> None:
+    """Score an existing model on every row of new data, or on real sites. Nothing is trained."""
+    from fl_debias.commands import evaluation
+    from fl_debias.config.layers import read_overrides
+    from fl_debias.folders.run import Lent
+    from fl_debias.report.terminal import print_summary
+
+    overrides, lent = read_overrides(words or []), Lent(trust=trust or ())
+    print_summary(console, evaluation.start(source, overrides, out, console, lent, stage, client))
 
 
 @app.command()
@@ -133,6 +150,7 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(help="A new CSV file; by default standard output.")
     ] = None,
+    trust: Trust = None,
 ) -> None:
     """Write each row's predicted label and probabilities as CSV."""
     from fl_debias.base.storage import write_bytes
@@ -141,8 +159,9 @@ def predict(
     if out and out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
     with warnings.catch_warnings(action="ignore", category=InputWarning):
-        predictions = Predictor(path, stage, client).predict(source)
-    for note in predictions.notes:
+        predictor = Predictor(path, stage, client, trust=trust or ())
+        predictions = predictor.predict(source)
+    for note in filter(None, (*predictions.notes, predictor.rule)):
         plain_console(stderr=True).print(note)
     text = predictions.to_csv()
     if out:
@@ -162,13 +181,13 @@ def export(
     out: Annotated[
         Path | None, typer.Option(help="A .pt2 or .onnx file; by default in DIR/exports.")
     ] = None,
+    trust: Trust = None,
 ) -> None:
     """Write a model for torch.export or ONNX Runtime, and check its outputs."""
-    from fl_debias.folders.run import RunFolder
     from fl_debias.inference.export import export as write
 
-    written, error = write(RunFolder.open(path), out, format_, stage, client)
-    console.print(f"Wrote {written}; its logits are within {error:.0e} of the model's.")
+    written, error = write(_open(path, trust), out, format_, stage, client)
+    console.print(f"Wrote {written}; its outputs are within {error:.0e} of the model's.")
 
 
 @app.command()
@@ -186,58 +205,6 @@ def partition(
 
 
 @app.command()
-def deploy(
-    host: Annotated[
-        str, typer.Argument(metavar="HOST[:PORT]", help="Where sites reach the coordinator.")
-    ],
-    sites: Annotated[
-        list[str],
-        typer.Argument(metavar="SITE[=KEY.pub]...", help="Without a public key, one is made."),
-    ],
-    out: Annotated[Path, typer.Option(help="A new folder, or one to add sites to.")] = Path(
-        "federation"
-    ),
-    control_port: Annotated[
-        int | None, typer.Option(help="The SuperLink's, on loopback; by default PORT + 1.")
-    ] = None,
-    private: Annotated[
-        bool, typer.Option("--private", help="Sites run only installed code, under secure sums.")
-    ] = False,
-) -> None:
-    """Write a coordinator's folder, and one for each site."""
-    from fl_debias.deployment.generate import deploy as write
-
-    rows = [
-        [name, str(site.path), "in the folder" if site.key.exists() else "the site's own"]
-        for name, site in write(host, sites, out, control_port, private).items()
-    ]
-    print_table(console, [["site", "folder", "private key"], *rows], numbers=False)
-    console.print(f"The coordinator's folder is {(out / 'coordinator').resolve()}.")
-    console.print("Move each folder to its machine, and run `fl-debias serve FOLDER` there.")
-
-
-@app.command()
-def keygen(path: Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]) -> None:
-    """Make a site's own key, so that only the public half leaves the site."""
-    from fl_debias.deployment.generate import make_site_key
-    from fl_debias.folders.deployment import SiteFolder
-
-    make_site_key(site := SiteFolder(path))
-    console.print(f"Hand {site.public_key} to the coordinator. {site.key} stays here.")
-
-
-@app.command()
-def serve(
-    path: Annotated[Path, typer.Argument(metavar="DIR", help="A folder from `deploy`.")],
-) -> None:
-    """Run a coordinator or a site, and restart it whenever it stops."""
-    from fl_debias.commands.apps import EXECUTOR
-    from fl_debias.deployment.serve import serve as keep_running
-
-    keep_running(path, EXECUTOR, console)
-
-
-@app.command()
 def presets() -> None:
     """List the presets."""
     from fl_debias.config.layers import presets as described
@@ -245,6 +212,12 @@ def presets() -> None:
     print_table(
         console, [["preset", "what it runs"], *map(list, described().items())], numbers=False
     )
+
+
+def _open(path: Path, trust: list[str] | None) -> "RunFolder":
+    from fl_debias.folders.run import Lent, RunFolder
+
+    return RunFolder.open(path, Lent(trust=trust or ()))
 
 
 def _split(words: list[str] | None) -> tuple[str | None, list[str]]:
@@ -259,15 +232,3 @@ def _config(words: list[str] | None) -> "Config":
 
     experiment, overrides = _split(words)
     return resolve(experiment, read_overrides(overrides))
-
-
-def main() -> None:
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands
-            signal.signal(stop, signal.default_int_handler)
-    try:
-        with head_start(sys.argv[1:]):
-            app()
-    except (UserError, RunError, OSError) as error:
-        plain_console(stderr=True).print(f"Error: {error}")
-        sys.exit(2 if isinstance(error, UserError) else 1)
