@@ -39,7 +39,7 @@ from fl_debias.models.opened import opened
 from fl_debias.models.rehearsal import ROWS, lent_randomness, rehearse
 from fl_debias.models.split import SplitModel
 from fl_debias.privacy_checks import require_small_delta, require_trainable
-from fl_debias.protocol.privacy import require_crowds
+from fl_debias.protocol.privacy import FEWEST, require_crowds
 from fl_debias.scores.offsets import require_thresholdable
 from fl_debias.startup.schema import simulated_schema
 
@@ -142,6 +142,12 @@ def with_sites(config: Config) -> Config:
     if config.late_clients >= len(sites):
         raise UserError(f"With {len(sites)} sites, and {config.late_clients} late, none can train.")
     if config.privacy.secure:
+        if len(sites) < FEWEST:
+            raise UserError(
+                f"Secure sums need three sites, and the run has {len(sites)}. Pass "
+                "privacy.secure=false; each site must allow that with `secure = false` under "
+                "[policy] in its node.toml."
+            )
         held_out = len(config.data.holdout)
         require_crowds(len(sites), held_out, config.late_clients, config.participation)
     return config.model_copy(update={"sites": sites, "clients": len(sites)})

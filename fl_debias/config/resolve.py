@@ -30,7 +30,7 @@ _NAMING_CLIENTS = ("partition.file", "data.client", "coordinator", "sites")
 _LABELLED = ("table", "text", "image-list", "arrays")  # by a column
 _DEFAULT_MODEL = {"model.name": Config().model.name}
 # Real sites come and go, and none of them should stop a run.
-_ON_SITES = {"quorum": 0.5, "timeout": 1800}
+_ON_SITES = {"quorum": 0.5, "timeout": 1800, "privacy.secure": True}
 
 
 class UnusedSetting(UserError):
