@@ -62,7 +62,7 @@ def _first_code(values: Floats, counts: NDArray[np.int64], last: int) -> int:
     """Of rising values, those after `last` look like codes. The first that also lies apart."""
     for at in range(last + 1, len(values)):
         code, top, rest, recurs = values[at], values[at - 1], values[:at], counts[at:].sum() >= 3
-        if code < 10:  # as in 1, 2, 3 and 9
+        if code < 10 and at <= FEW_CODES:  # as in 1, 2, 3 and 9
             is_scale = at > 1 and set(rest[rest >= 0]) <= set(range(6)) and 9 in values
             is_apart = is_scale and recurs and code - top >= 3
         elif at <= FEW_CODES:
@@ -71,7 +71,7 @@ def _first_code(values: Floats, counts: NDArray[np.int64], last: int) -> int:
             is_apart = code > 1.08 * top and code - top > 4 * np.diff(rest[-10:]).mean()
         else:
             is_far = code - top > 3 * _spread(rest, counts[:at])
-            is_apart = is_far and (code > 5 * top or (int(code) in _NINES and code > 1.5 * top))
+            is_apart = is_far and code > (1.5 if int(code) in (9, *_NINES) else 5) * top
         if is_apart:
             return at
     return len(values)

@@ -24,11 +24,12 @@ def equal(found, expected):
     [
         (AGES, [-999, -9, -1, 99, 999, 9999.9, 888, ".a", "n/k", "Refused", "#NULL!"]),
         ([age - 45.5 for age in AGES], [-999, -99, 999]),
+        (np.arange(-26, 62) / 10, [-9]),
         ([1, 2, 3, 4], [9, -9, -1, 99]),
         ([0, 1], [9, -9, 99]),
         (["yes", "no"], ["unknown", "don't know"]),
     ],
-    ids=["ages", "signed", "scale", "flag", "words"],
+    ids=["ages", "signed", "small", "scale", "flag", "words"],
 )
 def test_a_code_for_missing_is_missing_in_training_and_for_one_new_row(values, codes):
     for code in codes:
