@@ -33,7 +33,7 @@ class DataSettings(Holder):
     is_whole: ClassVar[bool] = True  # one site's part may lack classes, or have one row of some
 
     name: str = "digits"
-    """A [benchmark](data.md); the [form](own-data.md#forms) of your own data, which is recognised
+    """A [benchmark](data.md); the [form](data.md) of your own data, which is recognised
     from `data.path`; or a `module:function` that takes `data.path` and returns torch Datasets."""
     path: AbsolutePath | None = None
     """The file or folder to read. MNIST, Fashion-MNIST and CIFAR are downloaded without it."""
@@ -149,7 +149,11 @@ class DataSettings(Holder):
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        return name if ":" in name else one_of(name, [*BENCHMARKS, *OWN])
+        if ":" in name or name in BENCHMARKS:
+            return name
+        from fl_debias.data.forms.registry import FORMS  # each form imports these settings
+
+        return one_of(name, [*BENCHMARKS, *FORMS])
 
     @field_validator("task")
     @classmethod
@@ -189,6 +193,15 @@ class DataSettings(Holder):
     def form(self) -> str:
         """`name`, except that every user's function is of the form datasets."""
         return "datasets" if ":" in self.name else self.name
+
+    @property
+    def is_own(self) -> bool:
+        return self.name not in BENCHMARKS
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether it is a user's data whose columns the settings name."""
+        return self.is_own and self.form not in ("image-folders", "datasets")
 
     @property
     def own_client(self) -> str | None:

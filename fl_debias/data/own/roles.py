@@ -184,19 +184,3 @@ def require_bands(data: DataSettings, is_deployed: bool) -> None:
             raise UserError(
                 f"Say which bias each edge is for, as in data.bands={biases[0]}:{edge}."
             )
-
-
-# Until own/forms.py and own/recognise.py are gone.
-def read_labels(table: Table, name: str, data: DataSettings, notes: list[str]) -> Column:
-    from fl_debias.data.own.labels import read_target
-
-    return read_target(table, data, notes)[0]
-
-
-def read_groups(cells: Cells, notes: list[str]) -> Array:
-    return read_people(cells, notes)[0]
-
-
-def even_bands(table: Table, data: DataSettings, rows: Mask) -> list[str]:
-    columns = (Cells(table, name, data) for name in data.bias)
-    return [f"{c.header}:{edge:.12g}" for c in columns for edge in even_edges(c, rows)]

@@ -55,7 +55,8 @@ _ZEROS = {"°c": 32}
 # In a millimole.
 _GRAMS = {"chol|[hl]dl": 0.38665, "gl[uy][ck]os": 0.18016, "creatinin": 0.11312, "trigl": 0.8857}
 _ONE = "|".join(spellings for spellings, _, _ in _UNITS.values())
-_SUFFIX = rf"(?i)^(?P<number>.*\d) ?(?P<unit>(?:{_ONE})(?:/(?:{_ONE}))?)\.?$"
+UNIT = rf"(?:{_ONE})(?:/(?:{_ONE}))?"
+_SUFFIX = rf"(?i)^(?P<number>.*\d) ?(?P<unit>{UNIT})\.?$"
 # Between a lab value's or a length's usual units, such as mmol/L and mg/dL.
 _FACTORS = np.array([10, 18, 38.67, 88.4, 100, 1000])
 

@@ -13,8 +13,10 @@ from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables import packages, sheets, typed
 from fl_debias.data.tables.delimited import read_csv
 from fl_debias.data.tables.mapping import mapped
+from fl_debias.data.tables.measures import UNIT
+from fl_debias.data.tables.numbers import SIGN
 from fl_debias.data.tables.rules import Rules
-from fl_debias.data.tables.table import Table, header_key, matching
+from fl_debias.data.tables.table import SAMPLE, Table, header_key, matching
 
 __all__ = ["LABELS", "expected_columns", "mapped", "read_table"]
 
@@ -23,6 +25,7 @@ _TOTAL = (
     r"(?i)^(grand |overall )?(totals?|sum|summe|gesamt|totale|totaal|mean|average|итого|合計|合计)"
     r"( ?\(.*\))?:?$"
 )
+_UNIT = rf"(?i)^([(\[].*[)\]]|{SIGN}|{UNIT})$"
 
 
 def expected_columns(data: DataSettings) -> list[str]:
@@ -61,24 +64,38 @@ def _read_file(
         table = sheets.read_sheet(path, expected, sheet)
     else:
         table = read_csv(path, expected, DataSettings(encoding=encoding, parsing=rules))
-    return _without_totals(table) if rules.skips_unlabelled else table
-
-
-def _without_totals(table: Table) -> Table:
-    """A last row whose first cell says Total or Mean, as no other cell above it does."""
-    while len(table) > 2:
-        column = next(cells for cells in table.columns.values() if cells[-1].as_py())
-        word = column[-1].as_py()
-        if (
-            not matching(column[-1:], _TOTAL)[0]
-            or compute.index(column, word).as_py() < len(table) - 1
-        ):
+    while rules.skips_unlabelled and len(table) > 2:
+        if _is_total(table):
+            table = _without(table, -1, "totals")
+        elif _is_units(table):
+            table = _without(table, 0, "units")
+        else:
             break
-        table = replace(
-            table,
-            columns={header: cells[:-1] for header, cells in table.columns.items()},
-            lines=table.lines[:-1],
-            blank=[line for line in table.blank if line < table.lines[-2]],
-            notes=[*table.notes, f"The row '{word}', {table.place(-1)}, is left out."],
-        )
     return table
+
+
+def _is_total(table: Table) -> bool:
+    """Whether the last row's first cell says Total or Mean, as no cell above it does."""
+    column = next(cells for cells in table.columns.values() if cells[-1].as_py())
+    is_new = compute.index(column, column[-1]).as_py() == len(table) - 1
+    return bool(is_new and matching(column[-1:], _TOTAL)[0])
+
+
+def _is_units(table: Table) -> bool:
+    """Whether the first row has nothing but units, which no row below it repeats."""
+    filled = [cells for cells in table.columns.values() if cells[0].as_py() not in ("", "-")]
+    return bool(filled) and all(
+        matching(cells[:1], _UNIT)[0] and not matching(cells[1:SAMPLE], _UNIT).any()
+        for cells in filled
+    )
+
+
+def _without(table: Table, row: int, what: str) -> Table:
+    kept = slice(None, -1) if row else slice(1, None)
+    return replace(
+        table,
+        columns={header: cells[kept] for header, cells in table.columns.items()},
+        lines=table.lines[kept],
+        blank=[line for line in table.blank if line < table.lines[kept][-1]],
+        notes=[*table.notes, f"A row of {what}, {table.place(row)}, is left out."],
+    )

@@ -57,7 +57,7 @@ class Rules(Settings):
     groups_people: bool = True
     """A column that plainly names a person is the default `data.group`."""
     skips_unlabelled: bool = True
-    """A row of totals is left out, and a row without a label has no say in any column."""
+    """Rows of totals and units are left out, and a row without a label has no say in a column."""
     folds_are_no_split: bool = True
     """Only a column named split is taken for one when it holds 0, 1 and 2."""
     full_depth: bool = True

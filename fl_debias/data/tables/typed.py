@@ -105,7 +105,3 @@ def _texts(cells: Iterable[Any], rules: Rules) -> tuple[pa.Array, pa.DataType]:
         has_fractions = any(isinstance(value, float) and value % 1 > 0 for value in values)
         texts = pa.array([text_of(value) for value in values], TEXT)
         return texts, pa.float64() if has_fractions else pa.null()
-
-
-def read_parquet(path: Path, data: Any) -> Table:  # until own/forms.py is gone
-    return read_columnar(path, data.parsing)

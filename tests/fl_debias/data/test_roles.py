@@ -105,8 +105,8 @@ def test_an_audit_stays_a_feature_and_leaves_the_bias_alone():
 
 
 @pytest.mark.parametrize("label", ["", "120"])
-def test_a_row_of_totals_leaves_no_trace(label):
-    text = frame(sex=["f", "m"]).to_csv(index=False)
+def test_rows_of_totals_and_units_leave_no_trace(label):
+    text = frame(sex=["f", "m"]).to_csv(index=False).replace("\n", "\nyears,(0/1),-\n", 1)
     with open("t.csv", "w") as file:
         file.write(f"{text}Total,{label},\n")
     dataset = Read("t.csv", bias="sex").dataset

@@ -13,24 +13,17 @@ from pyarrow import parquet
 
 from fl_debias.base.console import plain_console
 from fl_debias.base.errors import UserError
-from fl_debias.base.supplied import supplying
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
 from fl_debias.data.tables.numbers import parse
+from fl_debias.data.tables.rules import Rules
 from fl_debias.data.tables.table import TEXT
+from fl_debias.folders.run import Lent
 from fl_debias.preflight import survey
 from fl_debias.report.survey import print_survey
 from tests.fl_debias.data.test_own_data import ROLES, SHORT, everything, look, saved, visits
 from tests.support.runs import finish, run, same, weights
-
-ROWS = 240
-AGES = [20 + row * 7 % 53 for row in range(ROWS)]
-
-
-def frame(**columns):
-    """Short columns are repeated."""
-    columns = {"age": AGES, "label": [n // 7 % 2 for n in range(ROWS)]} | columns
-    return pd.DataFrame({n: [c[row % len(c)] for row in range(ROWS)] for n, c in columns.items()})
+from tests.support.tables import AGES, ROWS, Read, frame
 
 
 def read(*settings, **columns):
@@ -58,9 +51,8 @@ def test_a_dataframe_and_its_files_give_identical_weights(tmp_path):
     table.to_csv("t.csv", index=False)
     table.to_parquet("t.parquet")
     pd.read_csv("t.csv", keep_default_na=False, na_values="").to_excel("t.xlsx", index=False)
-    with supplying(data=table):
-        found = survey(resolve(None, read_overrides(settings)))
-        expected = weights(finish(found.create_folder(tmp_path / "memory")), "finetuned")
+    found = survey(Lent(table).attached(resolve(None, read_overrides(settings), table)))
+    expected = weights(finish(found.create_folder(tmp_path / "memory")), "finetuned")
     for suffix in ("csv", "parquet", "xlsx"):
         folder = run(tmp_path / suffix, f"data.path=t.{suffix}", *settings, preset=None)
         assert same(weights(folder, "finetuned"), expected), suffix
@@ -76,10 +68,10 @@ def test_a_spreadsheet_with_a_title_dates_merged_cells_and_other_sheets():
         sheet.append([None, *row, datetime.date(2024, 1, 1 + row.age % 28)])
     sheet.merge_cells("D4:D123"), sheet.append([]), sheet.append([None, "Source: the ward"])
     book.save("t.xlsx")
-    table.to_csv("t.csv", index=False)
+    days = [f"{1 + age % 28}.1.2024" for age in table.age]
+    table.assign(day=days).to_csv("t.csv", index=False)
     found = look("t.xlsx", "data.client=site", "data.decimal=comma")
     assert everything(found) == everything(look("t.csv", "data.client=site"))
-    assert says(found, "'day' is left out: it holds dates")
     assert says(found, "row 245, 'Source: the ward', is left out")
 
     book.copy_worksheet(sheet).title = "Old"
@@ -107,7 +99,7 @@ def test_parquet_with_every_kind_of_column():
     np.testing.assert_equal(numeric["ratio"][:4], [1.5, np.nan, np.nan, 1e-120])
     np.testing.assert_equal(numeric["cost"][:3], [1.25, np.nan, 2])
     assert len(found.schema.encoding["categorical"]["bytes"]) == 2
-    assert says(found, "'when' is left out: it holds dates")
+    assert numeric["when"][0] == pytest.approx(25569 + 1e9 / 86400)
     assert says(found, "120 cells ('inf', '-inf') are read as missing")
 
 
@@ -126,7 +118,7 @@ NUMBERS = {
 @pytest.mark.parametrize("style", NUMBERS)
 def test_numbers_as_people_write_them_and_what_only_looks_like_one(style):
     others = ["5'10", "120 80", "10²", "1½", "5$10", "1-2", "<5", "1e999", "0x10", "1_000"]
-    found = parse(pa.array([*NUMBERS[style], *others], TEXT), style, 2)
+    found = parse(pa.array([*NUMBERS[style], *others], TEXT), style, Rules())
     np.testing.assert_equal(found, [*NUMBERS[style].values(), *[np.nan] * len(others)])
 
 
@@ -138,20 +130,6 @@ def test_a_word_for_an_unknown_number_is_missing(word, numbers):
     assert says(found, f"60 cells ('{word}') are read as missing")
 
 
-@pytest.mark.parametrize("code", [-9, -1, 999, 0])
-def test_a_likely_code_is_pointed_out_and_data_missing_settles_it(code):
-    column = [code if row % 10 == 0 else 150.0 + age for row, age in enumerate(AGES)]
-    assert says(read(x=column), f"data.missing=x:{code}.")
-    found = read(f"data.missing=x:{code}", x=column)
-    assert np.isnan(dataset(found).inputs.numeric["x"]).sum() == 24
-    assert not says(found, "Warning")
-
-
-def test_ordinary_values_are_not_taken_for_codes():
-    found = read(a=range(100), b=[-1, 1], c=[0, 1], d=range(-9, 10), e=[1, 2, 3, 9])
-    assert not says(found, "Warning")
-
-
 @pytest.mark.parametrize(
     ("cells", "categories", "note"),
     [
@@ -159,10 +137,9 @@ def test_ordinary_values_are_not_taken_for_codes():
         (["02134", "10001"], 0, "'02134' has a leading zero"),
         (["5'10", "5'4", "6'1"], 3, ""),
         (["120 80", "135 100"], 2, "since it holds '120 80'"),
-        (["$5", "€6"], 0, "mixes units ($, €)"),
         (["EU", "NA", ""], 2, "missing cells ('NA', empty)"),
         (["St Mary's", "St\xa0Mary\u2019s", "St  Mary's", "\uff21", "A"], 2, "is read with"),
-        (["Yes", "yes", "no"], 2, "'yes' as 'Yes'"),
+        (["Ill", "ill", "well"], 2, "'ill' as 'Ill'"),
     ],
 )
 def test_what_is_done_to_a_column_is_said(cells, categories, note):
@@ -200,7 +177,7 @@ def test_stray_quotes_swallow_no_rows(tmp_path, delimiter):
         rows = (f"{text}{delimiter}{n % 2}\n" for n, text in enumerate(texts))
         return saved(tmp_path, f"text{delimiter}label\n{''.join(rows)}")
 
-    texts = dataset(look(file('"so late', '"Good" he said'))).inputs.texts
+    texts = dataset(look(file('"so late', '"Good" he said'), "model.pretrained=false")).inputs.texts
     assert len(texts) == 300
     assert [texts[n] for n in (100, 200, 250)] == ['"so late', '"Good" he said', 'on\ntwo "lines"']
     with pytest.raises(UserError, match="line 102: a quote in text takes in the next 100 lines"):
@@ -223,17 +200,17 @@ def test_spellings_of_a_client_are_one_client_and_no_name_is_refused():
 @pytest.mark.parametrize(
     ("name", "form"), [("patient", "{}"), ("x", "P{:03}"), ("case_id", "c{}x")]
 )
-def test_a_patients_rows_are_pointed_out_and_data_group_keeps_them_together(name, form):
+def test_a_patients_rows_stay_together(name, form):
     column = {name: [form.format(row // 4) for row in range(ROWS)]}
     found = read(**column)
-    assert found.schema.encoding["shape"] == [1]
-    assert says(found, f"set data.group={name}.")
-    shards = read(f"data.group={name}", **column).shards.values()
+    assert list(found.schema.encoding["numeric"] | found.schema.encoding["categorical"]) == ["age"]
+    shards = found.shards.values()
     parts = [set(part // 4) for s in shards for part in (s.train, s.validation, s.test)]
     assert sum(map(len, parts)) == len(set().union(*parts)) == 60
     assert sum(len(shard.test) for shard in shards) == 60
     with pytest.raises(UserError, match=f"Rows 1 and 3 share their {name}"):
         read(f"data.group={name}", split=["train", "train", "test"], **column)
+    assert says(read(split=["train", "train", "test"], **column), f"one {name} into several splits")
 
 
 def test_a_numeric_bias_is_cut_into_bands():
@@ -259,7 +236,8 @@ def test_a_held_out_client_has_no_influence():
     table[table.site != "b"].to_csv("without.csv", index=False)
     table.loc[table.site == "b", ["age", "x", "y"]] = 99, 1000, "w"
     table.to_csv("with.csv", index=False)
-    found, without = look("with.csv", *settings, "data.holdout=b"), look("without.csv", *settings)
+    found = look("with.csv", *settings, "data.holdout=b", "data.may_differ=x")
+    without = look("without.csv", *settings)
     schema, seen = everything(found)
     assert (schema, [part for part in seen if part[0] != "b"]) == everything(without)
     assert found.shards["b"].describe()["sizes"] == [0, 0, 80]
@@ -270,9 +248,16 @@ def test_a_held_out_client_has_no_influence():
             look("with.csv", *settings, f"data.holdout={names}")
 
 
-def test_the_first_rules_read_as_the_first_release_did():
-    columns = {"site": ["North", "north"], "x": ["5'10", "6'1"], "region": ["NA", "EU", "EU"]}
-    found = read("data.rules=1", "data.client=site", "data.bias=age,region", **columns)
-    assert list(found.shards) == ["North", "north"]
-    assert list(dataset(found).inputs.numeric["x"][:2]) == [510, 61]
-    assert (len(found.schema.biases["age"]), found.schema.biases["region"][0]) == (53, "(missing)")
+def test_with_every_rule_off_a_table_is_read_as_the_first_release_read_it():
+    columns = {"site": ["North", "north"], "x": ["5'10", "25%"], "region": ["NA", "EU", "EU"]}
+    table = frame(**columns, y=[-999, *AGES], seen=["2024-01-31"], smokes=["yes", "no"])
+    rules = dict.fromkeys(Rules.model_fields, False)
+    found = Read(table, parsing=rules, client="site", bias="age,region", task="classes")
+    biases = found.dataset.biases
+    assert found.dataset.clients.names == ["North", "north"]
+    assert {name: own[:2].tolist() for name, own in found.numeric.items()} == {
+        "x": [510, 25],
+        "y": [-999, 20],
+    }
+    assert list(found.inputs.categorical) == ["smokes"]
+    assert (len(biases["age"].names), biases["region"].names[0]) == (53, "(missing)")
