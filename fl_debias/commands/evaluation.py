@@ -3,8 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from rich.console import Console
 
+from bise_pruning.graph.calling import failure
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import Flat, flatten
@@ -13,13 +15,15 @@ from fl_debias.config.model import Config
 from fl_debias.config.resolve import resolve
 from fl_debias.data.inputs.joined import COLUMNS
 from fl_debias.data.own.known import as_trained
-from fl_debias.data.settings import OWN
+from fl_debias.data.settings import BENCHMARKS
 from fl_debias.debiasing.stages import GIVEN
 from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.inference.exported import read_export
 from fl_debias.inference.trained import Trained
 from fl_debias.launch.sites import serving_coordinator
 from fl_debias.preflight import forget_data, shards_of, with_sites
+from fl_debias.startup.names import describe
+from fl_debias.startup.schema import Agreement
 
 _ALLOWED = (
     *("data.", "partition.", "privacy.secure", "sites", "clients", "goal", "suspects", "seed"),
@@ -69,32 +73,36 @@ def start(
 
 def _checked(trained: Trained, overrides: Flat, lent: Lent) -> tuple[Config, list[str]]:
     """The settings, and the notes on reading the data. Real sites check theirs at start-up."""
-    kept = _kept(trained, lent.data is not None)
-    without = {key: value for key, value in kept.items() if key not in _OPTIONAL_ROLES}
+    kept = _kept(trained, overrides, lent.data is not None)
     lent.require_trusted({k: v for k, v in kept.items() if k not in overrides}, Path("The model"))
-    with suppress(UserError):  # new data need not name its sites, its people or what was audited
-        return _read(trained, _config(kept, overrides, lent))
-    return _read(trained, _config(without, overrides, lent))
+    if optional := kept.keys() & _OPTIONAL_ROLES:
+        with suppress(UserError):  # new data need not name its sites, its people or the audits
+            return _read(trained, _config(kept, overrides, lent))
+    return _read(trained, _config({k: kept[k] for k in kept.keys() - optional}, overrides, lent))
 
 
-def _kept(trained: Trained, is_in_memory: bool) -> Flat:
+def _kept(trained: Trained, overrides: Flat, is_in_memory: bool) -> Flat:
     """What makes new rows be read as those that the model was trained on."""
     schema = trained.saved.schema
     table = schema.encoding.get("parts", {}).get(COLUMNS, schema.encoding)
-    data = as_trained(trained.data, table)
-    kept = dict(flatten(data.model_dump(mode="json", exclude=_OF_THE_OLD_ROWS), "data."))
-    if is_in_memory and data.form == "datasets":
-        kept["data.name"] = "datasets"
-    kept |= flatten(trained.saved.settings.model_dump(), "model.")
+    data = as_trained(trained.data, table).model_dump(mode="json", exclude=_OF_THE_OLD_ROWS)
+    if "data.bias" in overrides:
+        del data["bands"]
+    if is_in_memory and ":" in data["name"]:
+        data["name"] = "datasets"
+    elif data["name"].startswith("image-") and (is_in_memory or "data.path" in overrides):
+        del data["name"]  # a list serves as well as folders
     if columns := [*table.get("numeric", ()), *table.get("categorical", ())]:
-        kept |= {f"data.{sort}": list(table[sort]) for sort in ("numeric", "categorical")}
-        kept |= {"data.features": columns, "data.bias_as_feature": True, "data.ignore": []}
-    return kept | {"data.task": schema.target["kind"]}
+        data |= {sort: list(table[sort]) for sort in ("numeric", "categorical")}
+        data |= {"features": columns, "bias_as_feature": True, "ignore": []}
+    data = {key: own for key, own in data.items() if own not in (None, []) or key == "image_size"}
+    sections = {"data": data | {"task": schema.target["kind"]}}
+    return dict(flatten(sections | {"model": trained.saved.settings.model_dump()}))
 
 
 def _config(kept: Flat, overrides: Flat, lent: Lent) -> Config:
-    has_data = lent.data is not None or any(map(overrides.get, ("data.path", "coordinator")))
-    if not has_data and kept.get("data.name", OWN[0]) in OWN:
+    is_named = any(map(overrides.get, ("data.path", "data.name", "coordinator", "sites")))
+    if not (is_named or lent.data is not None or kept.get("data.name") in BENCHMARKS):
         raise UserError(
             "Say which rows to score: data.path=..., or coordinator=... for real sites."
         )
@@ -112,5 +120,14 @@ def _read(trained: Trained, config: Config) -> tuple[Config, list[str]]:
         return config, []
     forget_data()
     shards = shards_of(config)
-    dataset = next(iter(shards.values())).dataset
-    return config.model_copy(update={"clients": len(shards)}), dataset.notes
+    told = {name: describe(shard, config) for name, shard in shards.items()}
+    schema, first = (
+        Agreement(told, config, trained.saved.schema).form(),
+        next(iter(shards.values())),
+    )
+    try:
+        with torch.no_grad():
+            trained.network.extractor(first.encode(schema).test.fetch(torch.arange(1)))
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise UserError(f"The model cannot take these inputs: {failure(error)}.") from error
+    return config.model_copy(update={"clients": len(shards)}), first.dataset.notes

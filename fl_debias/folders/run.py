@@ -20,7 +20,7 @@ from fl_debias.base.storage import Json
 from fl_debias.config.code import require_trusted
 from fl_debias.config.layers import format_of, read_file
 from fl_debias.config.model import Config
-from fl_debias.config.resolve import combine, keys_of, to_yaml
+from fl_debias.config.resolve import combine, to_yaml
 from fl_debias.debiasing.stages import GLOBAL, stored_stages
 from fl_debias.folders.metrics_log import MetricsLog
 from fl_debias.migration.runs import upgraded
@@ -161,8 +161,7 @@ class RunFolder:
     def settings(self) -> Flat:
         """As they are stored, and unchecked."""
         settings, state = read_file(self.config_file)
-        known = set(keys_of(Config))
-        return {key: value for key, value in state.items() if key in known} | settings
+        return state | settings
 
     def config(self) -> Config:
         settings = self.settings()

@@ -151,6 +151,21 @@ def _pattern(text: str) -> str:
     return pattern + "([.,]00?)?" * bool(re.fullmatch(r"-?[0-9]+", text))
 
 
+class HeldColumns(Front):
+    """For a model that was trained elsewhere on a table's plain numbers."""
+
+    @property
+    def inputs(self) -> dict[str, Json]:
+        return {name: {"how": "a number"} for name in self.data.columns}
+
+    def example(self, rows: int) -> Tensors:
+        columns = super().example(rows)[PLAIN].double().T.contiguous()
+        return {name: own.clone() for name, own in zip(self.data.columns, columns, strict=True)}
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        return torch.stack([inputs[name] for name in self.data.columns], 1).float()
+
+
 class Pretrained(Front):
     def __init__(self, encoding: Json, data: DataSettings) -> None:
         super().__init__(encoding, data)
@@ -209,4 +224,6 @@ def front_of(encoding: Json, data: DataSettings) -> Front:
     for key, kind in (("parts", Both), ("backbone", Pretrained), ("numeric", Columns)):
         if key in encoding:
             return kind(encoding, data)
-    return (Arrays if data.name == "arrays" and "mean" in encoding else Front)(encoding, data)
+    if encoding.get("given"):
+        return (HeldColumns if data.columns else Front)(encoding, data)
+    return (Arrays if data.name == "arrays" else Front)(encoding, data)

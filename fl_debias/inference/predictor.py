@@ -81,14 +81,14 @@ class Predictor:
             reader = Reader(
                 schema.encoding, trained.data.model_copy(update={"cache": Path(scratch)})
             )
-            inputs, rows = reader.read(source)
-            names = [str(row + 1) for row in range(rows)] if isinstance(rows, int) else rows
+            inputs, names = reader.read(source)
             unlabelled = torch.zeros(len(names), dtype=torch.long)
             codes = unlabelled[:, None]
             if isinstance(self.model, ThresholdedModel):
                 codes = bias_codes(reader.table, biases, len(names), schema, trained.data)
             if OPENED not in schema.encoding:
-                compute_features(inputs, schema.encoding, [*range(len(names))], pick_device("auto"))
+                device = pick_device("auto")
+                compute_features(inputs.inputs, schema.encoding, inputs.rows.tolist(), device)
             samples = Samples(inputs.encoder(schema.encoding), unlabelled, codes)
             logits = logits_from(self.model, self.model.features(samples), codes)
             values, answers = trained.decision(logits, codes)

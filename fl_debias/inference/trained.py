@@ -175,4 +175,4 @@ def pick_stage(folder: RunFolder, stage: str | None) -> str:
     if stage is not None and stage not in finished:
         raise UserError(f"The run has no stage '{stage}'; it has {', '.join(finished)}.")
     chosen = folder.summary().get("chosen")
-    return stage or (chosen if chosen in finished else finished[-1])
+    return stage or (chosen if chosen in finished else finished[0])

@@ -1,8 +1,6 @@
 """Upgrade a run folder. Its new files are prepared apart, and its old ones kept in format-1/."""
 
 import atexit
-import importlib
-import importlib.util
 import os
 import shutil
 import tempfile
@@ -14,7 +12,7 @@ from filelock import FileLock
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.base.settings import nest
-from fl_debias.migration import settings
+from fl_debias.migration import results, settings
 from fl_debias.migration.stored import OldRun
 
 _CONFIG = "config.yaml"  # it says the folder's format, and so is replaced last
@@ -68,9 +66,7 @@ def _new_files(run: OldRun) -> dict[str, bytes]:
         _unwrap_compiled(run)
         _mark_shared(run)
         _finish_central_search(run)
-        for name in ("results", "sites"):
-            if importlib.util.find_spec(module := f"fl_debias.migration.{name}"):
-                importlib.import_module(module).upgrade(run)
+        results.upgrade(run)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{run.path} is damaged: {type(error).__name__}: {error}") from error
     for name in ("summary.json", "federation.json", *run.names("models/*.json")):

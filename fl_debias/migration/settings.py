@@ -10,7 +10,7 @@ from fl_debias.data.tables.rules import Rules
 
 ADDED: Flat = {
     "engine": "flower",
-    "goal": "balanced",
+    "goal": None,
     "thresholds": False,
     "privacy.secure": False,
     "privacy.epsilon": None,
@@ -33,7 +33,6 @@ ADDED: Flat = {
     "bise.weigh_validation": True,
     "data.balanced_splits": False,
     "data.encoding": None,
-    "data.rules": 1,
     **dict.fromkeys(("data.in_memory", "data.group", "data.sheet")),
     **{f"data.{key}": [] for key in ("bands", "holdout", "columns", "missing", "not_missing")},
     "data.pixel_range": [],
@@ -43,16 +42,13 @@ ADDED: Flat = {
     "data.task": "classes",
     "decision.sensitivity": None,
     "data.audit": [],
-    **dict.fromkeys(("data.all_test", "data.as_held", "suspects"), False),
+    **dict.fromkeys(("data.all_test", "data.as_held", "data.skip_unreadable", "suspects"), False),
     "privacy.calibrates": False,
     "data.backbone": None,
-    **{
-        f"data.{key}": []
-        for key in ("features", "units", "recode", "parsing.codes", "parsing.units")
-    },
+    **{f"data.{key}": [] for key in ("features", "units", "recode", "window", "may_differ")},
 }
 REMOVED = "calibration.ridge", "bise.identifier_rounds", "bise.finetune.label_smoothing"
-_STATE = "data.in_memory", "data.columns", "data.rules", "train.past_rates"
+_STATE = "data.in_memory", "data.columns", "train.past_rates"
 _SECOND_RULES = (
     *("eastern_encodings", "stray_quotes", "arrow_text", "plain_typography", "marks_at_ends"),
     *("words_among_numbers", "leading_zeros", "people_are_no_features", "bias_bands"),
@@ -66,9 +62,12 @@ def upgraded(stored: Flat) -> tuple[Flat, Flat]:
     settings = {key: value for key, value in stored.items() if key not in ("format", *REMOVED)}
     if settings.get("train.kernels") == "compiled":
         settings["train.kernels"] = "torch"
+    if settings.get("goal") == "balanced":  # the default, which left the global model's rule alone
+        del settings["goal"]
+    parsing = _parsing(int(settings.pop("data.rules", 1)))
     state = {key: value for key, value in ADDED.items() if key not in settings}
     state |= {key: settings.pop(key) for key in _STATE if key in settings}
-    return settings, state | _parsing(int(state["data.rules"]))
+    return settings, state | parsing
 
 
 def _parsing(edition: int) -> Flat:

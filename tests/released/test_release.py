@@ -9,14 +9,14 @@ import pytest
 import torch
 import yaml
 
-from fl_debias import cli, load_model
+from fl_debias import Predictor, cli, load_model
 from fl_debias.config.layers import flatten
 from fl_debias.config.model import Config
 from fl_debias.config.resolve import keys_of, resolve, to_flat
 from fl_debias.folders.checkpoints import Checkpoints
 from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 from fl_debias.folders.run import RunFolder
-from fl_debias.migration.settings import ADDED, REMOVED
+from fl_debias.migration.settings import REMOVED, upgraded
 from tests.released import script
 from tests.support.grid import LocalGrid
 from tests.support.runs import prepare, same, weights
@@ -51,9 +51,11 @@ def test_the_finished_run_is_reported_exported_pruned_again_and_extended(stored)
     command("report", folder.path)
     assert "fine-tuned" in folder.report_file.read_text()
     command("export", folder.path, "--client", "north", "--out", "north.pt2")
-    inputs = script.numbers(3, 4)
-    expected = load_model(folder.path, client="north")(inputs)
-    torch.testing.assert_close(torch.export.load("north.pt2").module()(inputs), expected)
+    row = {"weight": 80.0, "visits": 2.0, "ward": "ear"}
+    columns = {"weight": torch.tensor([80.0]).double(), "visits": torch.tensor([2.0]).double()}
+    found = torch.export.load("north.pt2").module()(columns | {"ward": torch.tensor([0])})
+    expected = Predictor(folder.path, client="north").predict([row]).probabilities
+    assert found["probabilities"].detach().numpy() == pytest.approx(expected)
 
     trained = weights(folder)
     command("prune", folder.path, "engine=inline", "bise.steps=8")
@@ -96,18 +98,22 @@ def test_its_deployment_folders_open_and_take_another_site(stored):
     assert coordinator.sites().items() > registered.items()
 
 
-CONFIGS = json.loads((HERE / "975df7b/configs.json").read_text())
+FIRST, SECOND = (json.loads(path.read_text()) for path in sorted(HERE.glob("*/configs.json"))[::-1])
+GONE = {*REMOVED, "format", "data.rules"}
 
 
 def test_each_setting_added_since_has_a_value_that_keeps_the_old_recipe():
-    assert set(keys_of(Config)) - {*REMOVED} == {*CONFIGS["keys"], *ADDED} - {*REMOVED}
+    assert set(keys_of(Config)) - GONE == {*FIRST["keys"], *upgraded({})[1]} - GONE
 
 
-@pytest.mark.parametrize("preset", CONFIGS["presets"])
-def test_an_old_config_means_the_old_recipe(preset):
-    Path("config.yaml").write_text(CONFIGS["presets"][preset])
-    old = dict(flatten(yaml.safe_load(CONFIGS["presets"][preset])))
-    old = {key: value for key, value in old.items() if key not in ("format", *REMOVED)}
-    for config in (resolve("config.yaml", {}), RunFolder.open(Path()).config()):
-        now = {key: value for key, value in to_flat(config).items() if key not in REMOVED}
-        assert now == old | {key: ADDED[key] for key in now.keys() - old.keys()}
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=["first", "second"])
+def test_an_old_config_means_the_old_recipe(release):
+    for preset, text in release["presets"].items():
+        (folder := Path(preset)).mkdir()
+        (folder / "config.yaml").write_text(text)
+        stored = dict(flatten(yaml.safe_load(text)))
+        old = {key: value for key, value in stored.items() if key not in (*GONE, "goal")}
+        added = upgraded(stored)[1]
+        for config in resolve(f"{preset}/config.yaml", {}), RunFolder.open(folder).config():
+            now = {key: value for key, value in to_flat(config).items() if key not in GONE}
+            assert now == old | {key: added[key] for key in now.keys() - old.keys()}, preset
