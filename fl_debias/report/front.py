@@ -18,6 +18,7 @@ from fl_debias.report.privacy import is_noisy, privacy_statement
 from fl_debias.report.tables import (
     Rows,
     Summary,
+    columns_of,
     listed,
     percent,
     task_of,
@@ -148,7 +149,7 @@ def _inputs(encoding: Json) -> str:
         return f"{kind}, read by {backbone['name']} (checksum {backbone['checksum'][:16]})"
     if parts := encoding.get("parts"):
         return "; ".join(map(_inputs, parts.values()))
-    if columns := [*encoding.get("numeric", ()), *encoding.get("categorical", ())]:
+    if columns := columns_of(encoding):
         return f"the columns {listed(columns, 60)}"
     return f"{encoding['kind']}, as {' x '.join(map(str, encoding['shape']))} numbers"
 

@@ -11,7 +11,7 @@ from fl_debias.folders.run import RunFolder
 from fl_debias.report import cautions
 from fl_debias.report.figures import Scorer
 from fl_debias.report.privacy import is_noisy, on_noise, privacy_entry
-from fl_debias.report.tables import Summary, used_stage
+from fl_debias.report.tables import Summary, columns_of, used_stage
 from fl_debias.report.worth import is_usable, without_model
 from fl_debias.scores.counts import accuracy, group_accuracies
 from fl_debias.scores.results import StageResult
@@ -58,7 +58,7 @@ def summarise(folder: RunFolder, status: str) -> Summary:
         "suspects": (found or {}).get("suspects", []),
         "warnings": cautions.on_absences(folder, choice),
     }
-    if choice or len(summary["stages"]) == 1 == config.data.all_test:
+    if choice or config.data.all_test:
         summary["chosen"] = choice["stage"] if choice else first
     if choice:
         summary["choice"] = {k: v for k, v in choice.items() if k not in ("stage", "untold")}
@@ -66,9 +66,11 @@ def summarise(folder: RunFolder, status: str) -> Summary:
         summary["taken_as_bias"] = found["taken"]
     if privacy := privacy_entry(folder):
         summary["privacy"] = privacy
-    if scorer.schema.encoding["kind"] == "table" and not config.data.bias_as_feature:
+    if columns := columns_of(scorer.schema.encoding):
         informed = (results[first].trained.ranking or {}).get("informed", {})
-        summary["unused_biases"] = {name: informed.get(name) for name in scorer.schema.biases}
+        summary["unused_biases"] = {
+            k: informed.get(k) for k in scorer.schema.biases if k not in columns
+        }
     summary["usable"] = is_usable(results[used_stage(summary)], scorer)
     summary["warnings"] += on_noise(results[first].trained)
     if is_noisy(summary):

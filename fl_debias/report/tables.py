@@ -61,6 +61,11 @@ def task_of(summary: Summary) -> type[Task]:
     return TASKS[summary["task"]]
 
 
+def columns_of(encoding: Json) -> list[str]:
+    """Those of a table that are among the inputs."""
+    return [*encoding.get("numeric", ()), *encoding.get("categorical", ())]
+
+
 def listed(names: Sequence[str], most: int = 12) -> str:
     names = [*names[:most], f"{len(names) - most:,} more"] if len(names) > most else names
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

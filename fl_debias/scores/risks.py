@@ -78,8 +78,8 @@ class Risks:
         """`rates` has each question's share of yes. A model `is_balanced` by its training."""
         scale, shift = self.fitted.T
         fields: Json = {"rule": rule, "scale": scale.tolist(), "shift": shift.tolist()}
-        if rule in ("model", "likeliest") and self.is_exact and (common := self._temperature()):
-            return fields | {"scale": [common] * len(rates), "shift": [0.0] * len(rates)}
+        if rule in ("model", "likeliest") and self.is_exact and (common := self._in_common()):
+            return fields | {"scale": common[:1] * len(rates), "shift": common[1:] * len(rates)}
         if rule == "accuracy" or (rule == "likeliest" and not is_balanced):
             even = 1 / (2 if self.task.is_yes_or_no else len(rates))
             return fields | {"thresholds": [even] * len(rates)}
@@ -97,14 +97,14 @@ class Risks:
                 lines[at] = common_line(self.edges, own, rule, float(lines[at]))
         return fields | {"thresholds": (scale * lines + shift).sigmoid().tolist()}
 
-    def _temperature(self) -> float | None:
-        """One scale and no shift, if that fits as well. It changes no likeliest answer."""
+    def _in_common(self) -> list[float] | None:
+        """One fit for all questions that changes no likeliest answer, if it does as well."""
         scores, counts = middles(self.edges), self.counts.sum(0)
-        start = self.fitted.new_tensor([[1, 0]])
-        common = _descend(scores, counts.sum(0, True), start, (_PULL[0], _FIXED))
+        pull = (_PULL[0], _FIXED) if self.task.is_yes_or_no else _PULL
+        common = _descend(scores, counts.sum(0, True), self.fitted.new_tensor([[1, 0]]), pull)
         excess = (_losses(scores, counts, common) - _losses(scores, counts, self.fitted)).sum()
         is_enough = excess < len(counts) + 2.5 * len(counts) ** 0.5 and common[0, 0] > _LEAST_SCALE
-        return float(common[0, 0]) if is_enough else None
+        return common[0].round(decimals=6).tolist() if is_enough else None
 
     def informed(self, shape: tuple[int, ...], bias: int) -> Tensor:
         """[values, questions, 2]: the fit of a model that also knows this bias's value."""

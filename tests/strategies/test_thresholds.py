@@ -6,9 +6,9 @@ import torch
 
 import fl_debias
 from fl_debias.base.errors import UserError
-from tests.fl_debias.report.test_verdict import ROLES, TABLE
+from tests.fl_debias.report.test_verdict import PLAIN, ROLES, TABLE
 
-SETTINGS = ROLES | {"rounds": 4, "bise.enabled": False, "thresholds": True, "goal": "worst-group"}
+SETTINGS = ROLES | PLAIN | {"bise.enabled": False, "thresholds": True, "goal": "worst-group"}
 
 
 @pytest.fixture(scope="module")
@@ -25,13 +25,16 @@ def test_the_worst_group_nears_the_best_possible(run):
     assert "the law may forbid" in (run.path / "report.html").read_text()
 
 
-def test_each_value_moves_the_log_odds_by_its_own_offset(run):
-    rows = TABLE.head(50)
-    before, after = (np.log(run.predict(rows, s).probabilities) for s in ("global", None))
+def test_each_value_has_its_own_line_and_the_risks_stay_as_they_were(run):
+    rows = TABLE.head(300)
+    before, after = (run.predict(rows, stage) for stage in ("global", None))
+    assert after.probabilities == pytest.approx(before.probabilities, abs=1e-5)
+    fields = run.summary["stages"]["thresholded"]["decision"]
+    odds = (np.diff(np.log(after.probabilities))[:, 0] - fields["shift"]) / fields["scale"]
     offsets = run.model().offsets.numpy()[(rows.sex == "M").astype(int)]
-    assert np.diff(after - before)[:, 0] == pytest.approx(offsets, abs=1e-4)
+    assert after.labels == np.where(odds + offsets > 0, "yes", "no").tolist() != before.labels
     apart = run.predict(rows.drop(columns="sex"), biases=list(rows.sex.str.lower()))
-    assert np.array_equal(np.log(apart.probabilities), after)
+    assert apart.labels == after.labels
 
 
 def test_a_missing_or_unknown_value_is_refused(run):
@@ -44,9 +47,13 @@ def test_a_missing_or_unknown_value_is_refused(run):
 
 
 def test_an_export_takes_the_biases(run):
-    arguments = torch.randn(5, 2), torch.tensor([[0], [1], [1], [0], [1]])
-    exported = torch.export.load(run.export("model.pt2")).module()
-    torch.testing.assert_close(exported(*arguments), run.model()(*arguments))
+    rows = TABLE.head(40)
+    inputs = {name: torch.tensor(rows[name].to_numpy()) for name in ("height", "marker")}
+    inputs["biases"] = torch.tensor((rows.sex == "M").to_numpy()).long()[:, None]
+    exported, expected = torch.export.load(run.export("model.pt2")).module(), run.predict(rows)
+    _, risks, answers = exported(inputs).values()
+    assert risks.numpy() == pytest.approx(expected.probabilities, abs=1e-5)
+    assert [expected.classes[at] for at in answers] == expected.labels
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ from scipy import stats
 
 from bise_pruning.samples.indexed import Samples
 from bise_pruning.samples.weights import count_groups
+from fl_debias.data.dataset import Schema
 from fl_debias.scores.counts import count_hits
 from fl_debias.scores.fairness import Repeats, accuracy_intervals
 from fl_debias.scores.paired import changes, count_disagreements
 
-SHAPE = 2, 2
+SHAPE, TASK = (2, 2), Schema(["no", "yes"], {}, {}).task
 
 
 def rows(count):
@@ -19,15 +20,14 @@ def rows(count):
 
 
 def compared(samples, old, new, is_paired=True, repeats=1):
-    counts = [
-        {
-            "test": count_hits(answers, samples, SHAPE),
-            "predicted": count_groups(answers, samples.biases, SHAPE),
-        }
+    outputs = [torch.nn.functional.one_hot(own, 2).float() for own in (old, new)]
+    sums = [
+        dict(zip(("hits", "rows"), count_hits(answers, samples, SHAPE), strict=True))
+        | {"predicted": count_groups(answers, samples.biases, SHAPE)}
         for answers in (old, new)
     ]
-    split = count_disagreements(old, new, samples, SHAPE) if is_paired else None
-    return {c["measure"]: c for c in changes(*counts, split, Repeats(repeats, repeats))}
+    split = count_disagreements(TASK, *outputs, samples, SHAPE) if is_paired else None
+    return {c["measure"]: c for c in changes(TASK, *sums, split, Repeats(repeats, repeats))}
 
 
 def wrong_on(samples, wrong):
