@@ -11,7 +11,8 @@ from fl_debias.base import seeds
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors, snapshot
 from fl_debias.data.dataset import Schema
-from fl_debias.data.settings import LISTED, DataSettings
+from fl_debias.data.forms.datasets import BY_KEY
+from fl_debias.data.settings import DataSettings
 from fl_debias.debiasing import suspects
 from fl_debias.folders.checkpoints import Checkpoint
 from fl_debias.models.build import example_inputs
@@ -70,7 +71,7 @@ def _ranked(evidence: Evidence, schema: Schema, data: DataSettings) -> Json:
 
     def entry(name: str, finding: suspects.Finding) -> Json:
         kind = {_SITE: "site", CLUSTERS: "clusters"}.get(name, "column")
-        column = {"column": name, "site": data.name in LISTED and data.client}.get(kind)
+        column = {"column": name, "site": data.client != BY_KEY and data.client}.get(kind)
         return {
             "attribute": column or kind,
             "kind": kind,
