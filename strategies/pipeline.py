@@ -18,6 +18,7 @@ from strategies.federation.secure import federate
 from strategies.federation.transport import Transport
 from strategies.phases import (
     backbone,
+    choice,
     features,
     finetune,
     head,
@@ -98,7 +99,7 @@ def _make_every_stage(session: Session) -> None:
             write_summary(folder, "running")
             for stage in later:
                 _score(session, stage, _make(session, stage))
-        scoring.settle_choice(session)
+        choice.settle_choice(session)
 
 
 def _first_model(session: Session) -> SplitModel:
@@ -140,7 +141,7 @@ def _make(session: Session, stage: Stage) -> Made:
 
 
 def _score(session: Session, stage: Stage, made: Made) -> None:
-    (private.score if session.config.privacy.is_private else scoring.score)(session, stage, made)
+    scoring.score(session, stage, made)
     if not stage.is_baseline:
         session.made[stage.name] = made
 

@@ -3,7 +3,7 @@
 from bise_pruning.samples.identify import predicted_biases
 from clients.local.learner import Learner
 from clients.node.client import Client
-from clients.phases.groups import SMALLEST_BATCH, Groups, keep_stand_in  # noqa: F401
+from clients.phases.groups import keep_stand_in
 from fl_debias.base.tensors import snapshot
 from fl_debias.protocol.averaging import ModelSums
 from fl_debias.protocol.identifier import GroupSums, InferBias, TrainIdentifier

@@ -55,7 +55,7 @@ class Config(Settings):
     thresholds: bool = False
     """For two classes, add the stage `thresholded`: a decision offset for each bias value, which
     must then be known when predicting."""
-    suspects: bool = False
+    suspects: bool = True
     """Where your data names no bias, look for shortcuts. If the site is one, BISE removes it."""
     evaluate_every: int = Field(default=1, ge=1)
     """Rounds between points on the learning curves."""

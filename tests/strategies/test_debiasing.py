@@ -14,7 +14,7 @@ from bise_pruning.finetune import loop as finetune
 from bise_pruning.finetune.worst_group import moved
 from bise_pruning.search import local
 from bise_pruning.search.masks import Masks
-from clients.phases import scoring
+from clients.phases import own as own_models
 from fl_debias.base import seeds
 from fl_debias.base.devices import pick_device
 from fl_debias.base.errors import RunError, UserError
@@ -181,14 +181,14 @@ def test_impossible_hits_are_refused(hits, asked):
 
 @pytest.mark.parametrize("labels", ["true", "false"])
 def test_a_late_client_balances_the_bias_when_it_calibrates_a_pruned_model(monkeypatch, labels):
-    balances, calibrate = [], scoring.calibrate
+    balances, calibrate = [], own_models.calibrate
 
     def note(model, samples, offset, settings, balance):
         if len(samples) == sum(CLIENTS["c"]):
             balances.append(balance)
         return calibrate(model, samples, offset, settings, balance)
 
-    monkeypatch.setattr(scoring, "calibrate", note)
+    monkeypatch.setattr(own_models, "calibrate", note)
     late = "late_clients=1", "bise.steps=1", f"bise.bias_labels={labels}"
     run(Path("run"), f"data.path={table()}", *TABLE, *ONE_STEP, *late, preset=None)
     unpruned, *debiased = balances

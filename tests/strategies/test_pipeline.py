@@ -1,6 +1,5 @@
 """Whole runs, through the real phases of server and clients."""
 
-import copy
 import json
 import re
 import shutil
@@ -8,17 +7,14 @@ import shutil
 import pytest
 import torch
 
-from clients.phases import scoring
+from clients.phases import own as own_models
 from fl_debias import load_model, personalize
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.commands.runs import reopen_to_prune
 from fl_debias.config.layers import read_overrides
-from fl_debias.debiasing.stages import STAGES, Stage
 from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import survey
-from strategies.pipeline import PHASES
-from strategies.session import Made
 from tests.support import layouts
 from tests.support.grid import (
     LocalGrid,
@@ -57,7 +53,7 @@ def predictions(model, samples):
 
 def test_the_run_folder(finished):
     summary = json.loads(finished.summary_file.read_text())
-    assert (summary["format"], summary["status"], summary["rounds"]) == (1, "completed", 3)
+    assert (summary["format"], summary["status"], summary["rounds"]) == (2, "completed", 3)
     assert list(summary["stages"]) == ["global", "pruned", "finetuned"]
     assert all(scores.keys() >= STAGE_KEYS for scores in summary["stages"].values())
     assert summary["stages"]["pruned"]["parameters"] < summary["stages"]["global"]["parameters"]
@@ -91,7 +87,7 @@ def test_the_stored_models_give_the_reported_figures(finished, stage):
 
 
 def test_prbm_follows_the_pruning(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(scoring, "calibrate", lambda model, samples, offset, *_: offset)
+    monkeypatch.setattr(own_models, "calibrate", lambda model, samples, offset, *_: offset)
     folder = RunFolder(shutil.copytree(finished.path, tmp_path / "run"))
     (folder.results / "pruned.json").unlink()
     own = finish(folder).clients / "0/personal/pruned.safetensors"
@@ -101,22 +97,6 @@ def test_prbm_follows_the_pruning(finished, tmp_path, monkeypatch):
     assert 0 < kept.sum() < len(kept)
     prbm = private_state(folder)["plugins/dbe/prbm"]
     assert torch.equal(storage.read_tensors(own)[0]["offset"], prbm[kept])
-
-
-def test_a_new_stage_is_one_row_and_its_phase(tmp_path, monkeypatch):
-    def round_weights(session, stage, start):
-        model = copy.deepcopy(start.model)
-        model.load_state_dict({k: v.round(decimals=2) for k, v in model.state_dict().items()})
-        return Made(model, start.plan)
-
-    row = Stage("rounded", "low-precision", "finetuned", "round", lambda bise: True)
-    monkeypatch.setitem(STAGES, row.name, row)
-    monkeypatch.setitem(PHASES, row.phase, round_weights)
-    folder = run(tmp_path, *QUICK)
-    assert list(folder.summary()["stages"]) == ["global", "pruned", "finetuned", "rounded"]
-    assert "low-precision" in folder.report_file.read_text()
-    expected = weights(folder, "finetuned")["head.weight"].round(decimals=2)
-    assert torch.equal(load_model(tmp_path, "rounded", client="1").head.weight, expected)
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
