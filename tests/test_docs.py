@@ -60,7 +60,8 @@ def test_the_manual_is_short_and_its_links_lead_somewhere():
     assert sum(len(p.read_text().split()) for p in pages if p.name != "settings.md") <= 13_000
     for page in (*pages, DOCS.parent / "CHANGELOG.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / file if file else page).exists(), (page.name, file)
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]

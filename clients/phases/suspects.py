@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bise_pruning.samples.targets import Target
 from clients.node.client import Client
 from clients.phases.groups import keep_stand_in
 from fl_debias.base import storage
@@ -60,21 +61,22 @@ def examine(client: Client, request: Examine) -> Evidence:
 
     attributes, sizes = _attributes(client, request), request.sizes(schema)
     tables = {name: table(attributes[name][at], count) for name, count in sizes.items()}
-    own = table(torch.zeros(len(at), dtype=torch.long), 1)[..., 0]
-    members = features.new_zeros(size + 1, len(at)).scatter(0, codes.T + 1, 1)[1:]
-    totals, counts = members @ features, own[0].clamp(min=1)
-    answered = torch.cat([part.sum().expand(len(part)) for part in task.tables(own[0])])
-    site = {
-        "sites": torch.tensor(1),
-        "all": own,
-        "cells": own[0].sign(),
-        "likelihood": own[0].xlogy(counts / answered.clamp(min=1)),
-        "scores": own[1].square() / counts,
-        "features": totals.square().sum(1) / counts,
-        "totals": totals,
+    return Evidence(tables, _of_site(features, codes, task, size))
+
+
+def _of_site(features: Tensor, codes: Tensor, task: Target, size: int) -> Tensors:
+    members = features.new_zeros(size + 1, len(codes)).scatter(0, codes.T + 1, 1)[1:]
+    rows, totals = members.sum(1), members @ features
+    answered = torch.cat([part.sum().expand(len(part)) for part in task.tables(rows)])
+    by_code = {
+        "cells": rows.sign(),
+        "likelihood": rows.xlogy(rows / answered.clamp(min=1)),
+        "features": totals.square().sum(1) / rows.clamp(min=1),
         "squares": members @ features.square().sum(1),
     }
-    return Evidence(tables, site)
+    # Only their totals leave. By code, they would hint at each site's own counts.
+    found = {k: torch.stack([p.sum() for p in task.tables(own)]) for k, own in by_code.items()}
+    return found | {"sites": torch.tensor(1), "rows": rows, "totals": totals}
 
 
 def take_as_bias(client: Client, request: TakeAsBias) -> GroupSums:

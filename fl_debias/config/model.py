@@ -23,7 +23,6 @@ OPERATIONAL = ("engine", "workers", "gpu_share", "device", "timeout", "quorum", 
 STATE = (
     "data.in_memory",
     "data.columns",
-    "data.rules",
     "train.past_rates",
     "data.all_test",
     "data.as_held",

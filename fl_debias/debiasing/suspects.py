@@ -4,7 +4,6 @@ A suspect says something about the label, and within a label the model does bett
 values than on others. Neither suffices: a model also leans on noise, and ignores some causes.
 """
 
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -22,8 +21,7 @@ _WORST, _FEWEST_ROWS = 3, 10
 
 class Finding(NamedTuple):
     p: float  # before the correction for the number of attributes
-    strength: float  # the share of the variance of the log-loss within labels that it explains
-    information: float  # the share of the label's entropy that it explains
+    strength: float  # the share of the label's entropy that it explains
 
 
 def of_attribute(table: Tensor, task: Target) -> Finding:
@@ -32,35 +30,31 @@ def of_attribute(table: Tensor, task: Target) -> Finding:
     def find(own: Tensor) -> Finding:
         rows, scores, squares = own.movedim(1, 0)[:3]
         fitted = rows.xlogy(rows / rows.sum(0).clamp(min=1)).sum()
-        p, information = _association(rows.sum(1), fitted, int(rows.sum(0).count_nonzero()))
+        p, strength = _association(rows.sum(1), fitted, int(rows.sum(0).count_nonzero()))
         within = (scores.square() / rows.clamp(min=1)).sum()
         cells = int(rows.count_nonzero())
-        q, strength = _variance(rows.sum(1), scores.sum(1), squares.sum(), within, cells)
-        return Finding(max(p, q), strength, information)
+        q = _variance(rows.sum(1), scores.sum(1), squares.sum(), within, cells)
+        return Finding(max(p, q), strength)
 
-    return _over_answers(find, task.tables(table.movedim(1, 0)))
+    return _clearest([find(own) for own in task.tables(table.movedim(1, 0))])
 
 
 def of_site(sums: Tensors, task: Target) -> Finding:
     """For the site, the second test is whether the features give it away."""
 
-    def find(at: Tensor) -> Finding:
-        rows, scores, squares = sums["all"][:3, at]
-        own = {
-            k: sums[k][at].sum() for k in ("likelihood", "cells", "scores", "features", "squares")
-        }
-        p, information = _association(rows, own["likelihood"], int(sums["sites"]))
-        cells, lengths = int(own["cells"]), sums["totals"][at].norm(dim=1)
-        _, strength = _variance(rows, scores, squares.sum(), own["scores"], cells)
+    def find(at: int, rows: Tensor, totals: Tensor) -> Finding:
+        own = {key: sums[key][at] for key in ("likelihood", "cells", "features", "squares")}
+        p, strength = _association(rows, own["likelihood"], int(sums["sites"]))
         # Tested as if they were one number, which errs towards finding nothing.
-        q, _ = _variance(rows, lengths, own["squares"], own["features"], cells)
-        return Finding(max(p, q), strength, information)
+        q = _variance(rows, totals.norm(dim=1), own["squares"], own["features"], int(own["cells"]))
+        return Finding(max(p, q), strength)
 
-    return _over_answers(find, task.tables(torch.arange(len(sums["cells"]))))
+    tables = zip(task.tables(sums["rows"]), task.tables(sums["totals"]), strict=True)
+    return _clearest([find(at, *own) for at, own in enumerate(tables)])
 
 
 def is_telling(finding: Finding) -> bool:
-    return finding.information >= _TELLING
+    return finding.strength >= _TELLING
 
 
 def served_worst(table: Tensor, codes: list[str], values: list[str]) -> list[Json]:
@@ -75,9 +69,8 @@ def served_worst(table: Tensor, codes: list[str], values: list[str]) -> list[Jso
     ]
 
 
-def _over_answers(find: Callable[[Tensor], Finding], tables: Iterable[Tensor]) -> Finding:
+def _clearest(findings: list[Finding]) -> Finding:
     """Among several labels the clearest one counts, corrected for their number."""
-    findings = list(map(find, tables))
     best = min(findings, key=lambda own: (own.p, -own.strength))
     return best._replace(p=best.p * len(findings))
 
@@ -91,14 +84,12 @@ def _association(rows: Tensor, fitted: Tensor, values: int) -> tuple[float, floa
     return float(special.chdtrc(freedom, float(2 * (fitted - plain)))), float(1 - fitted / plain)
 
 
-def _variance(
-    rows: Tensor, totals: Tensor, squares: Tensor, within: Tensor, cells: int
-) -> tuple[float, float]:
+def _variance(rows: Tensor, totals: Tensor, squares: Tensor, within: Tensor, cells: int) -> float:
     """An F-test of cells within codes. `within` adds up each cell's squared total over its rows."""
     plain = (totals.square() / rows.clamp(min=1)).sum()
     explained, left = float(within - plain), float(squares - within)
     freedom, spare = cells - int(rows.count_nonzero()), int(rows.sum()) - cells
     if min(freedom, spare) < 1 or explained <= 1e-9 * squares:
-        return 1.0, 0.0
+        return 1.0
     ratio = explained / freedom / max(left / spare, 1e-300)
-    return float(special.fdtrc(freedom, spare, ratio)), explained / float(squares - plain)
+    return float(special.fdtrc(freedom, spare, ratio))

@@ -14,6 +14,8 @@ from fl_debias.protocol.sums import Counts, Sum, zeros
 
 @dataclass(frozen=True)
 class Finetune(Request[ModelSums]):
+    """The change of the model in some steps on balanced batches of the training rows."""
+
     stage: str
     round: int
     plan: Plan

@@ -61,13 +61,14 @@ class Examine(Clustering, Request[Evidence]):
     def layout(self, schema: Schema) -> Evidence:
         codes = schema.group_shape[0]
         tables = {name: zeros(len(MOMENTS), codes, n) for name, n in self.sizes(schema).items()}
-        each = "cells", "likelihood", "scores", "features", "squares"
-        site = dict.fromkeys(each, zeros(codes)) | {"sites": zeros()}
-        site |= {"all": zeros(len(MOMENTS), codes), "totals": zeros(codes, self.centres.shape[1])}
+        answers = zeros(len(schema.task.tables(zeros(codes))))
+        site = dict.fromkeys(("cells", "likelihood", "features", "squares"), answers)
+        totals = zeros(codes, self.centres.shape[1])
+        site |= {"sites": zeros(), "rows": zeros(codes), "totals": totals}
         return Evidence(tables, site)
 
     def check(self, sums: Evidence, sizes: Sizes) -> None:
-        rows = torch.cat([own[0].flatten() for own in (sums.site["all"], *sums.tables.values())])
+        rows = torch.cat([sums.site["rows"], *(own[0].flatten() for own in sums.tables.values())])
         if rows.min() < 0 or rows.max() > sizes.train + sizes.validation:
             raise BadReply("its counts are impossible.")
 

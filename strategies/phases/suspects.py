@@ -85,8 +85,11 @@ def _ranked(evidence: Evidence, schema: Schema, data: DataSettings) -> Json:
         }
 
     listed = [own for found in findings.items() if (own := entry(*found))["p"] < suspects.LEVEL]
-    # A telling site comes first: unlike a column, it is never the label's cause.
-    listed.sort(key=lambda own: (own["is_telling"], own["strength"]), reverse=True)
+    # A site is never the label's cause, while clusters often are the classes themselves.
+    listed.sort(
+        key=lambda own: (own["is_telling"], own["kind"] != "clusters", own["strength"]),
+        reverse=True,
+    )
     return {"tested": len(findings), "suspects": listed}
 
 
