@@ -5,6 +5,7 @@ from rich.console import Console
 
 from bise_pruning.samples.weights import TINY_GROUP, against_labels, conflicting_cells
 from fl_debias.base.console import print_table
+from fl_debias.data.dataset import Schema
 from fl_debias.preflight import Survey
 
 _MOST_ROWS, _MOST_COLUMNS = 50, 16
@@ -13,7 +14,7 @@ _MOST_ROWS, _MOST_COLUMNS = 50, 16
 def print_survey(console: Console, survey: Survey) -> None:
     config, schema = survey.config, survey.schema
     console.print(
-        f"{config.data.name}: {len(schema.labels)} classes, "
+        f"{config.data.name}: {_target(schema)}, "
         f"inputs of shape {schema.encoding['shape']}, {len(survey.shards)} clients."
     )
     for sort, title in (("numeric", "Numbers"), ("categorical", "Categories")):
@@ -48,10 +49,13 @@ def print_survey(console: Console, survey: Survey) -> None:
             console,
             [["label", *values[:_MOST_COLUMNS]], *([label, *map(str, row)] for label, row in body)],
         )
+        each = schema.task.tables(table)
+        alone = sum(own.max(0).values.sum() for own in each) / table.sum()
+        usual = sum(own.sum(1).max() for own in each) / table.sum()
+        against = sum(int(own[conflicting_cells(own, 0)].sum()) for own in each)
         console.print(
-            f"{bias} alone predicts {table.max(0).values.sum() / table.sum():.1%} of the "
-            f"labels, against {table.sum(1).max() / table.sum():.1%} for the commonest label. "
-            f"{int(table[conflicting_cells(counts, position)].sum()):,} samples go against it."
+            f"{bias} alone predicts {alone:.1%} of the labels, against {usual:.1%} for the "
+            f"commonest label. {against:,} samples go against it."
         )
         if tiny := int((table < TINY_GROUP).sum()):
             console.print(
@@ -60,3 +64,8 @@ def print_survey(console: Console, survey: Survey) -> None:
     for note in survey.notes:
         console.print(note)
     console.print("The settings and the data are fine.")
+
+
+def _target(schema: Schema) -> str:
+    is_named = schema.task.reads == "names"
+    return f"{len(schema.labels)} classes" if is_named else schema.task.purpose
