@@ -110,8 +110,8 @@ class Site(Client):
         shared.save(home.models / stage)
         super().keep(stage, shared, own, result)
         home.write_result(stage, result)
-        write_own_report(home, self.name, shared.schema)
+        write_own_report(home, self.name, shared.schema, self.node.data_path)
 
     def use_by_default(self, stage: str) -> None:
         storage.write_json(self.home.summary_file, self.home.summary() | {"chosen": stage})
-        write_own_report(self.home, self.name, self.run.schema)
+        write_own_report(self.home, self.name, self.run.schema, self.node.data_path)

@@ -132,11 +132,12 @@ def report(
         list[Path], typer.Argument(metavar="DIR...", help="Runs, or folders of runs.")
     ],
     out: Annotated[Path | None, typer.Option(help="Where to write the comparison.")] = None,
+    trust: Trust = None,
 ) -> None:
     """Rebuild the reports of finished runs, and compare them."""
     from fl_debias.commands.report import rebuild
 
-    rebuild(paths, out, console)
+    rebuild(paths, out, console, trust or ())
 
 
 @app.command()

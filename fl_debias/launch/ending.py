@@ -19,7 +19,7 @@ def mark(summary_file: Path, status: str, error: str | None) -> None:
     if summary["status"] not in UNFINISHED:
         return
     summary |= {"status": status, "error": error}
-    partial = summary_file.with_name(".summary.partial")
+    partial = summary_file.with_name(f".summary.{os.urandom(4).hex()}.partial")
     try:
         partial.write_text(f"{json.dumps(summary, indent=1)}\n")
         partial.replace(summary_file)

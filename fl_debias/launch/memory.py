@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fl_debias.data.inputs.resident import resident_bytes
 from fl_debias.models.build import build_model, example_inputs
-from fl_debias.preflight import Survey
+from fl_debias.preflight import Survey, trained_schema
 
 CONTEXT_BYTES = 1 << 30  # CUDA's context, and cuDNN's workspace
 # Weights, gradients, two moments, and the copies that MOON, Ditto or pruning keep.
@@ -15,7 +15,7 @@ _PROBE_ROWS = 4
 
 
 def client_bytes(found: Survey) -> int:
-    config, schema = found.config, found.schema
+    config, schema = found.config, trained_schema(found.config, found.schema)
     model = build_model(config.model, schema, config.seed, with_weights=False).train()
     weights = {p.untyped_storage().data_ptr(): p.nbytes for p in model.parameters()}
     saved: dict[int, int] = {}

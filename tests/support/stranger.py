@@ -1,6 +1,6 @@
 """Another user of this machine, who tries the doors of the processes that a test has started.
 
-python stranger.py http ADDRESS AUTHORITY PATH... | ray PORT [TOKEN] | read PATH...
+python stranger.py http ADDRESS AUTHORITY PATH... | ray PORT TOKEN | read PATH...
 """
 
 import http.client
@@ -44,19 +44,20 @@ def _http(address, authority, *paths):
         yield connection.getresponse().status
 
 
-def _ray(port, token=None):
+def _ray(port, token):
+    """Without the token, and then with it."""
     import grpc
     from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
 
     _become_nobody()
     channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
     ask = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel).GetClusterId
-    login = [("authorization", f"Bearer {token}")] if token else []
-    try:
-        ask(gcs_service_pb2.GetClusterIdRequest(), metadata=login, timeout=60)
-        yield "OK"
-    except grpc.RpcError as error:
-        yield error.code().name
+    for login in ([], [("authorization", f"Bearer {token}")]):
+        try:
+            ask(gcs_service_pb2.GetClusterIdRequest(), metadata=login, timeout=60)
+            yield "OK"
+        except grpc.RpcError as error:
+            yield error.code().name
 
 
 def _read(*paths):

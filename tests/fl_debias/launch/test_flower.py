@@ -19,6 +19,7 @@ from fl_debias.commands.apps import APP
 from fl_debias.folders.run import RunFolder
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.launch.simulation import start_superlink
+from tests.support import stranger
 from tests.support.commands import Command
 from tests.support.runs import QUICK, finish, private_state, same, weights
 from tests.test_docs import write_examples
@@ -35,7 +36,25 @@ def assert_same_run(folder, finished):
     assert folder.summary()["stages"] == finished.summary()["stages"]
 
 
-def test_two_workers_on_loopback_give_the_inline_weights(finished, tmp_path):
+def assert_closed_to_strangers(command):
+    """The run is frozen meanwhile, so that it cannot end first."""
+    (host,) = command.under("fl_debias.launch.host")
+    host.suspend()
+    try:
+        ports, (store,) = command.ports(), command.under("gcs_server --")
+        (link,) = (port for port, words in ports.items() if "launch.guard" in words)
+        answers = stranger.tries("http", f"127.0.0.1:{link}", "", *stranger.ROUTES)
+        assert answers == ["403", "403", "403", "401", "401", "403", "404"]
+        (ray,) = (port for port, words in ports.items() if words == " ".join(store.cmdline()))
+        token = store.environ()["RAY_AUTH_TOKEN"]
+        assert stranger.tries("ray", ray, token) == ["UNAUTHENTICATED", "OK"]
+        secret = Path(host.cmdline()[-1]).read_text()
+        assert command.under(secret) == command.under(token) == []
+    finally:
+        host.resume()
+
+
+def test_two_workers_on_loopback_give_the_inline_weights_and_let_no_stranger_in(finished, tmp_path):
     folder = RunFolder(tmp_path / 'a "quoted" run\'s folder')
     command = Command("run", "demo", *QUICK, "workers=2", "analysis=true", "--out", folder.path)
     command.wait_for(folder.rounds_done)
@@ -46,6 +65,7 @@ def test_two_workers_on_loopback_give_the_inline_weights(finished, tmp_path):
         for connection in process.net_connections()
         for address in filter(None, (connection.laddr, connection.raddr))
     }
+    assert_closed_to_strangers(command)
     output = command.finish()
     assert "127.0.0.1" in addresses
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
@@ -57,7 +77,7 @@ def test_two_workers_on_loopback_give_the_inline_weights(finished, tmp_path):
     assert list(command.home.iterdir()) == []
 
 
-def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):
+def test_one_worker_gives_them_too_across_ctrl_c_a_kill_and_an_unknown_flower(finished, tmp_path):
     folder = RunFolder(tmp_path / "run")
     interrupted = Command("run", "demo", *QUICK, "workers=1", "--out", folder.path)
     interrupted.wait_for(folder.rounds_done)
@@ -72,8 +92,14 @@ def test_one_worker_gives_them_too_across_ctrl_c_and_a_kill(finished, tmp_path):
     killed.finish(status=-signal.SIGKILL)
     psutil.wait_procs(killed.descendants, timeout=30)  # the reaper acts once the launcher is gone
     assert killed.survivors() == []
-    assert folder.summary()["status"] == "running"
-    Command("resume", folder.path).finish()
+    assert folder.summary()["status"] == "interrupted"
+
+    unknown = (
+        "from fl_debias.launch import internals; internals.version = lambda package: '9.0'\n"
+        "from fl_debias.cli import main; main()"
+    )
+    Command("resume", folder.path, entry=("-c", unknown)).finish()
+    assert "Starting Flower SuperExec" in folder.log_file.read_text()
     assert_same_run(folder, finished)
 
 
