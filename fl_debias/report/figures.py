@@ -47,6 +47,7 @@ class Scorer:
         config, roster = folder.config(), storage.read_json(folder.roster_file)
         schema, training = Schema(**roster["schema"]), torch.tensor(roster["counts"])
         is_weighted = config.thresholds or (config.debiases and not config.infers_bias)
+        is_weighted = is_weighted and bool(schema.biases)
         weights = GroupWeights.of_any(training, target=schema.task) if is_weighted else None
         return cls(schema, training, weights, len(COLOURS) if config.data.name == "digits" else 1)
 
@@ -82,7 +83,7 @@ class Scorer:
         scores["validation_accuracy"] = accuracy(validation := counts.get("validation"))
         if self.weights:
             scores["weighted_validation_accuracy"] = weighted_accuracy(validation, self.weights)
-        if self.weights and self.weights.conflicts and validation is not None:
+        if self.weights and validation is not None:
             scores["conflicting_validation_samples"] = min(
                 int(against_labels(validation[1], at)[cells].sum())
                 for at, cells in enumerate(self.weights.conflicts)

@@ -71,6 +71,7 @@ def front_page(folder: RunFolder, summary: Summary, scorer: Scorer) -> Iterator[
             f"Measured on {used['rows']:,} test rows, with 95% confidence intervals in brackets. "
             f"A group is the rows that share {group}."
         )
+        text += " The site is a bias too, but its groups stay at the sites." * scorer.schema.by_site
         text += " Each figure is the mean over the labels." * ("by_label" in used)
         yield Section("How well it does", [text], table=_measures(summary, used), prose=True)
         detail = _DETAIL if task.is_yes_or_no else ()
@@ -126,7 +127,8 @@ def _facts(folder: RunFolder, summary: Summary, scorer: Scorer) -> Rows:
         "Cohort": "about " * is_noisy(summary)
         + f"{rows}, at {len(sizes):,} clients: {listed(list(sizes))}",
         "Labels": listed(labels, 30),
-        "Kept from it as a bias": listed(list(schema.biases)) * (len(summary["stages"]) > 1),
+        "Kept from it as a bias": listed([*schema.biases, *["the site"] * schema.by_site])
+        * (len(summary["stages"]) > 1),
         "Stage": STAGES[name].title,
         "Made": f"{made:%Y-%m-%d %H:%M} UTC, with seed {config.seed}",
         "Reported by": (

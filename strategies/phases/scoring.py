@@ -20,12 +20,10 @@ from fl_debias.scores import binary
 from fl_debias.scores.counts import as_stored, ranked
 from fl_debias.scores.results import Ranking, StageResult, Tally
 from fl_debias.tasks.base import Task, mean
-from strategies.phases.choice import settle_choice, weighed_groups
+from strategies.phases.choice import weighed_groups
 from strategies.phases.private.estimates import not_negative
 from strategies.phases.thresholds import decide, rule_for
 from strategies.session import Made, Session
-
-__all__ = ["score", "settle_choice"]
 
 _CLEAR = 2.5  # deviations of its noise, by which a group's size must stand out
 _FOR_RANKING = 0.25  # of what the test rows pay for a stage, under an epsilon
