@@ -87,6 +87,8 @@ def _kept(trained: Trained, overrides: Flat, is_in_memory: bool) -> Flat:
     table = schema.encoding.get("parts", {}).get(COLUMNS, schema.encoding)
     data = as_trained(trained.data, table).model_dump(mode="json", exclude=_OF_THE_OLD_ROWS)
     if "data.bias" in overrides:
+        if "offsets" in trained.saved.weights:
+            raise UserError("The thresholded model needs its own data.bias. Use data.audit.")
         del data["bands"]
     if is_in_memory and ":" in data["name"]:
         data["name"] = "datasets"
@@ -125,6 +127,8 @@ def _read(trained: Trained, config: Config) -> tuple[Config, list[str]]:
         Agreement(told, config, trained.saved.schema).form(),
         next(iter(shards.values())),
     )
+    if "offsets" in trained.saved.weights and schema.biases != trained.saved.schema.biases:
+        raise UserError(f"The thresholded model has lines only for {trained.saved.schema.biases}.")
     try:
         with torch.no_grad():
             trained.network.extractor(first.encode(schema).test.fetch(torch.arange(1)))

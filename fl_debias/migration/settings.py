@@ -26,6 +26,7 @@ ADDED: Flat = {
     "bise.finetune.server_momentum": 0.0,
     "model.init": "default",
     "model.unfreeze": 0,
+    "model.pretrained": None,  # it had no effect on `mlp`, and so was not stored
     "bise.probe_momentum": 0.0,
     "bise.probe_weight_decay": 0.0,
     **dict.fromkeys(("bise.max_rows", "bise.sparsity", "bise.mac_sparsity")),

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import fl_debias
-from fl_debias.data.inputs.tabular import Column, Tabular, hashed_encoding
+from fl_debias.data.inputs.tabular import Column, Tabular
 from fl_debias.data.settings import DataSettings
 from fl_debias.inference.fronts import front_of
 from tests.support.backbones import tiny_text, tiny_vision
@@ -82,7 +82,8 @@ def test_hashed_categories_are_coded_as_the_example_does(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE.parent)
     from predict_with_onnx import hashed
 
-    encoding, wards = hashed_encoding({}, ["ward"]), ["ear", "süd", "(missing)"]
+    encoding = {"shape": [64], "numeric": {}, "categorical": {"ward": []}, "hashed": True}
+    wards = ["ear", "süd", "(missing)"]
     expected = Tabular({}, {"ward": Column.of(wards)}).encoder(encoding)(torch.arange(3))
     codes = np.concatenate([hashed(cell, "ward") for cell in ("Ear", " Süd", "")])
     assert torch.equal(front_of(encoding, DataSettings())({"ward": torch.tensor(codes)}), expected)
