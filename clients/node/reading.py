@@ -67,8 +67,9 @@ class Reading:
 def _read(config: Config, node: NodeConfig) -> Shard:
     """A reader's error may quote a cell or a file's name, so it stays in this site's log."""
     try:
-        cache = node.state_dir / "cache"
-        return read_site(config.data, node.data_path, cache, config.seed, node.name)
+        return read_site(
+            config.data, node.data_path, node.cache, config.seed, node.name, node.mapping
+        )
     except UserError as error:
         log.error("%s", error)
         if isinstance(error, OpenQuestion):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from fl_debias.base.errors import UserError
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config
-from fl_debias.data.settings import LISTED
 from fl_debias.debiasing.stages import later_stages
 
 _DEFAULTS: Flat = {
@@ -90,7 +89,7 @@ def _obstacles(config: Config) -> Iterator[tuple[bool, str]]:
     )
     yield data.splitting != "independent", "needs data.splitting=independent."
     yield (
-        data.parsing.finds_missing and not data.parsing.row_by_row and data.name in LISTED,
+        data.parsing.finds_missing and not data.parsing.row_by_row,
         "needs each row to be read on its own. Start a new run.",
     )
     yield data.all_test, "does not cover `evaluate`, where every row is in two splits."

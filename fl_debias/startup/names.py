@@ -17,7 +17,7 @@ from fl_debias.config.model import Config
 from fl_debias.data.agreement import require_banded
 from fl_debias.data.dataset import Array, Column, Shard
 from fl_debias.data.inputs.tabular import MAX_CATEGORIES
-from fl_debias.data.settings import OWN, DataSettings
+from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.cells import MISSING, category_key
 from fl_debias.protocol.masks import text
 from fl_debias.startup.figures import table_of, tabular_of, without_figures
@@ -68,7 +68,7 @@ def describe(shard: Shard, config: Config, guard: Guard | None = None) -> Json:
     told |= {"candidates": {}, "held": {}}
     if guard and guard.is_private:  # these say no more than the settings do
         told["sizes"] = [*[int(guard.site not in data.holdout)] * 2, 1]
-    if data.form not in OWN:  # a benchmark's names are public
+    if not data.is_own:  # a benchmark's names are public
         return told
 
     namer = _Namer(shard, guard, told["held"])

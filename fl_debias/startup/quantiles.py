@@ -3,13 +3,17 @@
 import math
 
 import numpy as np
+import torch
 
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array
+from fl_debias.data.inputs.tabular import tents
 
 _BINS, _BINS_IN_ALL = 2048, 1 << 18
 _REACH = 100  # deviations from the mean
-_ROWS_FOR_A_PIECE, _MOST_PIECES, _PIECES_IN_ALL = 500, 64, 1000
+_ROWS_FOR_NONE, _ROWS_FOR_A_PIECE = 3000, 400
+_MOST_PIECES, _PIECES_IN_ALL = 64, 1000
+_SPREAD, _LEAST_DEVIATION = 0.3, 0.03  # of a piece, after and before it is scaled
 _FEWEST_ROWS = 10  # between two edges, and beyond the outer ones: an edge is nobody's own value
 
 
@@ -40,7 +44,8 @@ def pieces(edges: Array, counts: Array, columns: int) -> Json | None:
     of a column that is mostly zero.
     """
     rows, full = counts.sum(), np.flatnonzero(counts[:-1])
-    wanted = min(int(rows) // _ROWS_FOR_A_PIECE, _MOST_PIECES, _PIECES_IN_ALL // columns)
+    supported = int(rows - _ROWS_FOR_NONE) // _ROWS_FOR_A_PIECE
+    wanted = min(supported, _MOST_PIECES, _PIECES_IN_ALL // columns)
     if wanted < 2 or len(full) < 3:
         return None
     below, shares = counts.cumsum()[full], np.linspace(0, 1, wanted + 1)
@@ -52,6 +57,11 @@ def pieces(edges: Array, counts: Array, columns: int) -> Json | None:
             kept, last = [*kept, edges[full[at]]], below[at]
     if len(cuts := np.unique(kept)) < 3:
         return None
-    risen = ((np.append(edges, edges[-1])[:, None] - cuts[:-1]) / np.diff(cuts)).clip(0, 1)
-    means = counts @ risen / rows
-    return {"edges": cuts.tolist(), "means": means.round(6).tolist(), "height": 1.0}
+    coded = tents(torch.tensor(np.append(edges, edges[-1]))[:, None], torch.tensor(cuts)).numpy()
+    means = counts @ coded / rows
+    heights = _SPREAD / np.sqrt(counts @ (coded - means) ** 2 / rows).clip(_LEAST_DEVIATION)
+    return {
+        "edges": cuts.tolist(),
+        "means": means.round(6).tolist(),
+        "heights": heights.round(4).tolist(),
+    }

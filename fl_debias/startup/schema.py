@@ -15,7 +15,6 @@ from fl_debias.config.model import Config
 from fl_debias.data.agreement import agree, agree_encoding, number_target
 from fl_debias.data.dataset import Schema, Shard, natural_order
 from fl_debias.data.inputs.aggregates import standardisation
-from fl_debias.data.settings import OWN
 from fl_debias.data.tables.cells import MISSING, category_key
 from fl_debias.protocol.releases import Estimate
 from fl_debias.protocol.startup import Compare, Histograms, Measure
@@ -75,7 +74,7 @@ class Agreement:
         self.told, self.data, self.given = told, config.data, given
         # Rows that were dealt out at random are from one source, however unlike the clients are.
         is_whose = config.is_deployed or config.data.client or config.partition.file
-        self.is_natural = bool(is_whose) and config.data.form in OWN
+        self.is_natural = bool(is_whose) and config.data.is_own
         self.hides_sites = (
             self.is_natural and config.privacy.secure and not config.privacy.is_private
         )

@@ -12,7 +12,6 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Schema, natural_order
 from fl_debias.data.inputs.aggregates import standardisation
-from fl_debias.data.settings import OWN
 from fl_debias.preflight import rehearse_own_code, require_runnable, roles
 from fl_debias.protocol.privacy import require_crowds
 from fl_debias.protocol.releases import Estimate
@@ -26,7 +25,7 @@ from fl_debias.protocol.startup import (
     Measure,
 )
 from fl_debias.startup.differences import require_same_units
-from fl_debias.startup.figures import Pooled, measured_in
+from fl_debias.startup.figures import Pooled, figures_of, measured_in
 from fl_debias.startup.schema import Agreement
 from strategies.phases.private.budget import measures_values
 from strategies.phases.private.estimates import group_sizes
@@ -53,7 +52,7 @@ def meet(session: Session) -> None:
     _settle(session, Schema(**roster["schema"]), roster["sizes"])
     session.counts = torch.tensor(roster["counts"])
     if not (is_known or config.privacy.is_private):
-        _require_same_figures(session)
+        _require_same_figures(session, next(iter(told.values()))["inputs"])
 
 
 def _roster(session: Session, told: dict[str, Json]) -> Json:
@@ -108,8 +107,7 @@ def _with_names(session: Session, told: dict[str, Json]) -> dict[str, Json]:
     def note(asked: str, answer: Description) -> None:
         again[answer.name] = answer.data | {"vouchers": []}
 
-    addresses = session.config.sites or [f"#{at}" for at in range(len(told))]
-    session.federation.gather(question, addresses, "Start-up", note, 1)
+    session.federation.gather(question, session.federation.addresses(), "Start-up", note, 1)
     return {name: again[name] for name in told}
 
 
@@ -128,7 +126,7 @@ def _compared(
 ) -> dict[str, list[int]]:
     """Each client holds its numbers against the sums. Returns the sizes of what they use."""
     config, found = session.config, dict[str, Findings]()
-    may_leave_out = config.data.form in OWN and (config.is_deployed or config.privacy.secure)
+    may_leave_out = config.data.is_own and (config.is_deployed or config.privacy.secure)
     if agreement.comparison.columns or (may_leave_out and not config.privacy.is_private):
         session.federation.gather(agreement.comparison, [*sizes], "Start-up", found.__setitem__, 1)
     require_same_units({name: found[name].factors for name in sizes if found}, config.data)
@@ -149,12 +147,12 @@ def _count_groups(session: Session) -> Tensor:
     return group_sizes(sums["rows"], variance["rows"] ** 0.5) if variance["rows"] else sums["rows"]
 
 
-def _require_same_figures(session: Session) -> None:
+def _require_same_figures(session: Session, inputs: Json) -> None:
     """Simulated clients read the user's files anew in each sitting."""
     if not torch.equal(_count_groups(session), session.counts):
         _changed("counts")
-    encoding = session.federation.schema.encoding
-    scales, categories = measured_in(encoding)
+    scales, categories = measured_in(session.federation.schema.encoding)
+    scales = {key: scales[key] for key in figures_of(inputs)[1] if key in scales}  # not pixels'
     if session.folder.given() or not (scales or categories):
         return
     request = Measure(counted=categories, measured=list(scales), attributes=[])

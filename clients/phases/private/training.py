@@ -76,11 +76,6 @@ def loss_sum(losses: Tensor) -> Tensor:
     return (finite(losses.detach()) / LARGEST_LOSS).clamp(0, 1).sum().cpu()
 
 
-def right_and_wrong(hits: Tensor) -> Tensor:
-    """From hits and rows, which a record may move both."""
-    return torch.stack([hits[0], hits[1] - hits[0]])
-
-
 def _bounded(features: Tensor) -> Tensor:
     """Clipped to a root mean square of 1, and then scaled to a length of 1."""
     features = features.nan_to_num(0, 0, 0)

@@ -15,9 +15,8 @@ from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, Column, Fetch
 from fl_debias.data.inputs.aggregates import commonest, moments, same, standardisation
 from fl_debias.data.settings import DataSettings
-from fl_debias.data.tables.cells import Cells, category_key, decimal_style
+from fl_debias.data.tables.cells import category_key
 from fl_debias.data.tables.measures import agreed_readings
-from fl_debias.data.tables.table import header_key
 
 MAX_CATEGORIES = 200  # of one column; rarer values are coded like unseen ones
 MIN_ROWS = 3  # of one client, for a category to get an input of its own
@@ -32,16 +31,6 @@ class Tabular:
     readings: dict[str, list[str]] = field(default_factory=dict)  # how numbers were written
     # Simulated clients share one Tabular, and so one encoded copy of it.
     _encoders: dict[str, Fetch] = field(default_factory=dict, repr=False, compare=False)
-
-    @classmethod
-    def of(
-        cls, numeric: Sequence[Cells], categorical: Sequence[Cells], notes: list[str]
-    ) -> "Tabular":
-        style = decimal_style(numeric)
-        return cls(
-            {header_key(cells.header): cells.numbers(style, notes) for cells in numeric},
-            {header_key(c.header): Column.of(c.keys()).taken(c.codes) for c in categorical},
-        )
 
     def __len__(self) -> int:
         return len([*self.numeric.values(), *(c.codes for c in self.categorical.values())][0])
@@ -96,20 +85,28 @@ class Tabular:
 
 
 def coded_numbers(values: Tensor, scale: Json) -> Tensor:
-    """[rows, inputs]: the number in standard units, a flag for a gap, and its pieces.
-
-    A piece rises between two edges and is flat elsewhere (Gorishniy et al., NeurIPS 2022).
-    """
+    """[rows, inputs]: the number in standard units, a flag for a gap, and its pieces."""
     values = values[:, None]
     gaps, scaled = values.isnan(), (values - scale["mean"]) / scale["deviation"]
     parts = [torch.where(gaps, 0.0, scaled.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS))]
     if scale["has_gaps"]:
         parts.append(gaps.to(values.dtype))
     if pieces := scale.get("pieces"):
-        edges, means = values.new_tensor(pieces["edges"]), values.new_tensor(pieces["means"])
-        risen = ((values - edges[:-1]) / (edges[1:] - edges[:-1])).clamp(0, 1)
-        parts.append(torch.where(gaps, 0.0, (risen - means) * pieces["height"]))
+        edges, means, heights = (
+            values.new_tensor(pieces[k]) for k in ("edges", "means", "heights")
+        )
+        parts.append(torch.where(gaps, 0.0, (tents(values, edges) - means) * heights))
     return torch.cat(parts, 1)
+
+
+def tents(values: Tensor, edges: Tensor) -> Tensor:
+    """From [rows, 1]: for each edge but the first, 1 there and falling to 0 at its neighbours.
+
+    They are the differences of the piecewise-linear code of Gorishniy et al. (NeurIPS 2022). They
+    can express the same, and being hardly correlated, they are learnt much sooner.
+    """
+    risen = ((values - edges[:-1]) / (edges[1:] - edges[:-1])).clamp(0, 1)
+    return torch.cat([risen[:, :-1] - risen[:, 1:], risen[:, -1:]], 1)
 
 
 def slots_of(encoding: Json, column: str) -> Callable[[str], list[int]]:

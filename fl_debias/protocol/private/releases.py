@@ -92,35 +92,3 @@ class NoisyMaskGradient(Searching, _Sampled):
         if (kind := part.partition("/")[0]) in each:
             return math.sqrt(each[kind] / len(self.slopes))
         return math.sqrt(0.01 if part == "loss" else 0.99 - sum(each.values()) * bool(self.slopes))
-
-
-@dataclass(frozen=True, kw_only=True)
-class NoisyScores(Release):
-    """For thresholds: a histogram of a model's scores, for each group of the training rows."""
-
-    category = "evaluate"
-
-    plan: Plan
-    model: Tensors
-    edges: Tensor
-
-    def parts(self, schema: Schema) -> Tensors:
-        return {"rows": zeros(math.prod(schema.group_shape[1:]), 2, len(self.edges) + 1)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class NoisyHits(Release):
-    """Score a finished model: right and wrong answers by group. Each client keeps the model."""
-
-    category = "evaluate"
-    reads = ("validation", "test")
-
-    stage: str
-    plan: Plan
-    model: Tensors
-    counts: Tensor
-    late: list[str]
-
-    def parts(self, schema: Schema) -> Tensors:
-        groups = zeros(2, *schema.group_shape)
-        return {"validation": groups, "test": groups}  # a record is in only one

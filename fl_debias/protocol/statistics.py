@@ -1,3 +1,0 @@
-from fl_debias.protocol.startup import Measure
-
-__all__ = ["Measure"]

@@ -1,5 +1,0 @@
-"""To be deleted."""
-
-from strategies.phases.scoring import score
-
-__all__ = ["score"]

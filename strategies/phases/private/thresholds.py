@@ -1,5 +1,0 @@
-"""To be deleted."""
-
-from strategies.phases.thresholds import fit
-
-__all__ = ["fit"]
