@@ -52,9 +52,10 @@ def cut(images: Path, words: list[str], scratch: Path) -> None:
     rows = [("whole", run.summary["stages"]["finetuned"], run.model("global"))]
     for share in (0.3, 0.5):
         more = {"bise.mac_sparsity": share, "bise.baselines": "magnitude"}
-        stages = run.prune(more | of_search, progress=False).summary["stages"]
-        model = run.model("pruned")
-        rows += [("BISE", stages["pruned"], model), ("magnitude", stages["magnitude"], model)]
+        summary = run.prune(more | of_search, progress=False).summary
+        model = run.model("pruned")  # magnitude's has layers of the same sizes
+        rows.append(("BISE", summary["stages"]["pruned"], model))
+        rows.append(("magnitude", summary["baselines"]["magnitude"], model))
 
     side = Backbone.of(RunFolder(run.path).saved("global").schema.encoding).size
     batch = torch.rand(4, 3, side, side)

@@ -20,6 +20,7 @@ _CUTTING: Flat = {
     "bise.batch_size": 64,
     "bise.probe_epochs": 0,
     "bise.select": "last",
+    "bise.multiple": 16,
     "bise.baselines": [],
     "bise.finetune.enabled": False,
 }

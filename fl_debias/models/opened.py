@@ -51,10 +51,21 @@ class Trunk(nn.Module):
         return {name: value for name, value in whole.items() if name not in self.trained}
 
 
+class _Centring(nn.Module):
+    """No nn.Linear, so that BISE spends its search on the backbone."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.parameters()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features @ self.weight.T + self.bias
+
+
 def on_backbone(backbone: Backbone, outputs: int, unfreeze: int | str) -> SplitModel:
     model = linear([backbone.width], outputs)
-    model.set_submodule("extractor.0", Trunk(backbone.network(), unfreeze))
-    return model
+    centring = _Centring(model.get_submodule("extractor.1"))
+    return SplitModel(nn.Sequential(Trunk(backbone.network(), unfreeze), centring), model.head)
 
 
 def opened(schema: Schema) -> Schema:
@@ -67,7 +78,7 @@ def opened(schema: Schema) -> Schema:
 
 
 def inside_backbone(plan: Plan) -> Plan:
-    return {name.removeprefix(_PLACE): own for name, own in plan.items() if _PLACE in name}
+    return {name.removeprefix(_PLACE): own for name, own in plan.items()}
 
 
 def costs(model: nn.Module, example: Tensor, schema: Schema) -> dict[str, int]:

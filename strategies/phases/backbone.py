@@ -31,6 +31,8 @@ def cutting(prune: Phase) -> Phase:
     """`prune`, applied to the backbone."""
 
     def cut(session: Session, stage: Stage, start: Made) -> Made:
+        if not stage.is_baseline:  # or the search would keep what the biased head needs
+            start = head.fitted(session, "balanced", start, True, head.EXCHANGES)
         pruned = prune(session, stage, Made(_opened(session, start.model)))
         whole = Backbone.of(session.federation.schema.encoding)
         _turn_to(session, whole.without(inside_backbone(pruned.plan)).encoding())

@@ -79,8 +79,8 @@ def test_pruning_a_finished_run_cuts_its_backbone_and_fits_the_head_again(home, 
     result = run(home, tmp_path / "run", **{"data.bias": "ward", "bise.steps": 2})
     result.prune(SEARCH | {"bise.baselines": "magnitude"}, progress=False)
     stages = result.summary["stages"]
-    assert 0.6 < stages["pruned"]["macs"] / stages["global"]["macs"] < 0.72
-    assert stages["magnitude"]["macs"] == stages["pruned"]["macs"]
+    assert 0.5 < stages["pruned"]["macs"] / stages["global"]["macs"] < 0.72
+    assert result.summary["baselines"]["magnitude"]["macs"] == stages["pruned"]["macs"]
     assert accuracy(result, home, "pruned") > 0.95
 
     model, pixels = result.model("pruned"), torch.rand(3, 3, 32, 32)
