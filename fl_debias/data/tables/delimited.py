@@ -66,7 +66,7 @@ def read_csv(path: Path, expected: Sequence[str], data: DataSettings) -> Table:
 
 def _count_rows(path: Path) -> int:
     """Roughly, and in little memory, so that a huge file is refused before it is read."""
-    ends, is_quoted = np.zeros(2, np.int64), 0
+    ends, is_quoted = np.zeros(2), 0
     with contextlib.suppress(OSError), path.open("rb") as file:  # decoding reports it
         while ends.max() <= 2 * tables.MAX_ROWS and file.tell() <= MAX_BYTES:
             if not len(chunk := np.frombuffer(file.read(1 << 23), np.uint8)):
@@ -74,7 +74,8 @@ def _count_rows(path: Path) -> int:
             quotes = np.flatnonzero(chunk == ord('"'))
             for at, end in enumerate(b"\n\r"):
                 before = is_quoted + np.searchsorted(quotes, np.flatnonzero(chunk == end))
-                ends[at] += (before % 2 == 0).sum()
+                # Quoted ends count a little, or one stray quote would hide all the rows.
+                ends[at] += np.where(before % 2, 0.2, 1).sum()
             is_quoted += len(quotes)
     return int(ends[0] or ends[1])
 

@@ -52,9 +52,12 @@ def codes_among(values: Floats, counts: NDArray[np.int64], header: str) -> list[
         below = int((values < 0).sum())
         if values[below - 1] == -1 and (values[above - 1] <= 1 or counts[below - 1] < 2):
             below -= 1
-    if values[below] == 0 and re.search(_NEVER_ZERO, header.casefold()):
+    if values[below] == 0 and re.search(_NEVER_ZERO, key := header.casefold()):
         rest, rows = values[below + 1 : above], counts[below + 1 : above]
-        below += len(rest) > FEW_CODES and np.average(rest, weights=rows) > 3 * _spread(rest, rows)
+        if len(rest) > FEW_CODES:
+            below += np.average(rest, weights=rows) > 3 * _spread(rest, rows)
+        elif not len(rest):  # this site never measures it
+            below += bool(re.fullmatch(f"({_NEVER_ZERO})[a-z]*", key))
     return [*values[:below].tolist(), *values[above:].tolist()]
 
 

@@ -48,6 +48,8 @@ def test_several_codes_a_zero_that_nobody_has_and_a_code_that_training_never_saw
     assert (np.isnan(read.numeric["chol"][0]), read.numeric["dose"][0]) == (True, 0)
     new = read.known({"age": [-999, 99], "x": [1, 1], "chol": [0, 1], "dose": [0, 0]})
     equal(new.numeric["age"], [NAN, 99])
+    unmeasured = Read(frame(chol=[0], high_chol=[0]))
+    equal([unmeasured.numeric["chol"][0], unmeasured.numeric["high_chol"][0]], [NAN, 0])
     assert Read(frame(x=[999, *AGES]), not_missing="x:999").numeric["x"][0] == 999
 
 

@@ -234,7 +234,7 @@ def test_a_held_out_client_has_no_influence():
         ("data.bias=age", "data.client=site", "data.label=label"),
     )
     table[table.site != "b"].to_csv("without.csv", index=False)
-    table.loc[table.site == "b", ["age", "x", "y"]] = 99, 1000, "w"
+    table.loc[table.site == "b", ["age", "x", "y"]] = 90, 1000, "w"
     table.to_csv("with.csv", index=False)
     found = look("with.csv", *settings, "data.holdout=b", "data.may_differ=x")
     without = look("without.csv", *settings)
