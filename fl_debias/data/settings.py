@@ -141,8 +141,6 @@ class DataSettings(Holder):
     """Hold out a share of every group, or let each row's own content decide. The second leaves the
     other rows where they are when one is added, and `privacy.epsilon` always uses it."""
 
-    rules: int = Field(default=2, ge=1, le=2)
-    """The edition of the rules by which files are read. A run keeps the one that it began with."""
     parsing: Rules = Rules()
     """Set for you: the rules by which inputs are read. A run keeps those that it began with."""
 

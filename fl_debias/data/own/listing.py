@@ -49,9 +49,9 @@ def split_column(table: Table, data: DataSettings) -> str | None:
     taken = _headers(table, *label_headers(table, data), data.client, *data.bias, *data.ignore)
     taken |= _headers(table, *data.numeric, *data.categorical, *data.features)
     for header in table.columns:
-        if header in taken or all(parse_split(cell) is None for cell in set(table.sample(header))):
+        if header in taken or len(set(table.sample(header))) > 20:
             continue
-        values = [text for text in table.columns[header].unique()[:20].to_pylist() if text]
+        values = [text for text in table.columns[header].unique()[:20].to_pylist() if text] or [""]
         share, key = np.mean([parse_split(text) is not None for text in values]), header_key(header)
         is_worded = any(text.isalpha() for text in values)
         # A column called split is one, so that a typo in it is reported and not learnt from.

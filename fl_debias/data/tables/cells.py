@@ -98,7 +98,7 @@ class Cells:
             return False
         if matching(sample, dates.COMPACT).all():
             return len(sample) > 10 or "date" in self._told or "date" in self.header.casefold()
-        if not matching(sample, r"\d:\d|\d.*[-/ 年].*\d|\d\pL{3}\d|\d\.\d+\.\d").any():
+        if not matching(sample, r"\d:\d|\d.*[-/ 年].*\d|\d[A-Za-z]{3}\d|\d\.\d+\.\d").any():
             return False
         found = np.fmin(*(dates.days(sample, order) for order in dates.ORDERS))
         return bool(np.isnan(found).mean() < 0.5)

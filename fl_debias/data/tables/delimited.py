@@ -97,7 +97,7 @@ def _regularity(text: str, delimiter: str, expected: Sequence[str]) -> tuple[int
     """How many expected names this delimiter reveals, then how many rows it splits alike."""
     sample = [cells for _, cells in _sample(text, delimiter)]
     widths = Counter(len(cells) for cells in sample if len(cells) > 1)
-    revealed = max((tables.matches(cells, expected) for cells in sample), default=0)
+    revealed = max((tables.matches(cells, expected) for cells in sample[:50]), default=0)
     return revealed, max(widths.values(), default=int(delimiter == ","))
 
 
