@@ -78,15 +78,16 @@ def _is_total(table: Table) -> bool:
     """Whether the last row's first cell says Total or Mean, as no cell above it does."""
     column = next(cells for cells in table.columns.values() if cells[-1].as_py())
     is_new = compute.index(column, column[-1]).as_py() == len(table) - 1
-    return bool(is_new and matching(column[-1:], _TOTAL)[0])
+    # In a short list, or as a text, the word may be a value.
+    is_apart = matching(column[-2:], r"^\S*\d$")[0] or (len(table) > 50 and len(table.columns) > 2)
+    return bool(is_new and is_apart and matching(column[-1:], _TOTAL)[0])
 
 
 def _is_units(table: Table) -> bool:
-    """Whether the first row has nothing but units, which no row below it repeats."""
+    """Whether the first row has nothing but units, above numbers."""
     filled = [cells for cells in table.columns.values() if cells[0].as_py() not in ("", "-")]
-    return bool(filled) and all(
-        matching(cells[:1], _UNIT)[0] and not matching(cells[1:SAMPLE], _UNIT).any()
-        for cells in filled
+    return all(matching(cells[:1], _UNIT)[0] for cells in filled) and any(
+        matching(cells[1:SAMPLE], r"^[-\d.,]+$").mean() > 0.5 for cells in filled
     )
 
 

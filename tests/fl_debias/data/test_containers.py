@@ -12,6 +12,7 @@ import pytest
 import torch
 from pyarrow import feather, parquet
 
+import fl_debias
 from fl_debias.base.errors import UserError
 from fl_debias.data.tables import table as tables
 from tests.support.tables import Read, frame
@@ -132,3 +133,15 @@ def test_too_many_columns_are_refused_as_such(tmp_path):
     (tmp_path / "t.csv").write_text(f"{header}\n" + (",".join("1" * 200_000) + "\n") * 2)
     with pytest.raises(UserError, match="200,000 columns; the limit is 5,000"):
         Read(tmp_path / "t.csv")
+
+
+def test_a_run_on_an_spss_file_predicts_alike_for_a_csv_and_a_frame():
+    rng = np.random.default_rng(0)
+    columns = drawn(rng, 200)
+    columns["label"] = [int((share or 0) > 0.5) for share in columns["share"]]
+    sources = containers(columns, rng)
+    settings = {"rounds": 2, "clients": 2, "analysis": False, "engine": "inline"}
+    run = fl_debias.run(data="t.sav", settings=settings, out="out")
+    shown, typed = run.predict("t.csv"), run.predict(sources["polars"])
+    np.testing.assert_allclose(shown.probabilities, typed.probabilities, atol=1e-5)
+    assert np.equal(shown.labels, columns["label"]).mean() > 0.85

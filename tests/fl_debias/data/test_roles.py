@@ -113,6 +113,13 @@ def test_rows_of_totals_and_units_leave_no_trace(label):
     assert (len(dataset), dataset.biases["sex"].names) == (ROWS, ["f", "m"])
 
 
+def test_a_value_that_reads_like_a_total_or_a_unit_keeps_its_row():
+    read = Read(frame(grade=["(none)", "good", "average"])[["grade", "label"]])
+    with open("new.csv", "w") as file:
+        file.write("grade\n(none)\ngood\naverage\n")
+    assert len(read.known("new.csv")) == 3
+
+
 def test_a_row_without_a_label_has_no_say():
     table = frame(sex=["f", "m"], split=["train", "train", "test"]).astype(object)
     table.loc[0] = ["see below", None, None, None]
