@@ -9,14 +9,21 @@ Images also need Pillow, and texts for a pretrained model need tokenizers.
 import csv
 import hashlib
 import json
+import re
 import sys
+from datetime import date
 
 import numpy as np
 import onnxruntime
 
+WORDS = {"yes": 1, "true": 1, "no": 0, "false": 0} | dict.fromkeys(("", "na", "n/a", "?"), np.nan)
+
 
 def number(cell):
-    return np.array([np.nan if cell.strip() in ("", "NA", "N/A", "?") else float(cell)])
+    cell = cell.strip().casefold()
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", cell):
+        return (date.fromisoformat(cell) - date(1899, 12, 30)).days
+    return float(cell[:-1]) / 100 if cell.endswith("%") else float(WORDS.get(cell, cell))
 
 
 def hashed(cell, column):
@@ -43,7 +50,8 @@ def image(path, wanted):
     if "mean" not in wanted:  # a pretrained model resizes and scales it itself
         return np.asarray(picture)[None]
     channels, height, width = wanted["shape"]
-    pixels = np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR)) / 255
+    planes = (plane.convert("F") for plane in picture.split())
+    pixels = np.dstack([own.resize((width, height), Image.BILINEAR) for own in planes]) / 255
     pixels = pixels if channels == 3 else pixels.mean(2, keepdims=True)
     return ((pixels - wanted["mean"]) / wanted["deviation"]).transpose(2, 0, 1)[None]
 
@@ -65,7 +73,7 @@ def feeds(about, paths):
                 elif "hashed_as" in wanted:
                     feed[name] = hashed(row[name.casefold()], wanted["hashed_as"])
                 else:
-                    feed[name] = number(row[name.casefold()])
+                    feed[name] = np.array([number(row[name.casefold()])], wanted["type"])
             yield feed
 
 

@@ -23,6 +23,7 @@ from fl_debias.data.tables.table import header_key
 from fl_debias.models.build import example_inputs
 
 PLAIN = "inputs"  # the name of an input that goes to the network as it is
+_NUMBER = "a number, or NaN. Yes is 1 and no 0, 25% is 0.25, and a date is days since 1899-12-30"
 _SPELLINGS = (*MARKERS, "true", "false", "yes", "no", "y", "n", "1", "0")
 
 
@@ -90,7 +91,7 @@ class Columns(Front):
         inputs = {}
         for name, key in self.numeric.items():
             written = self.encoding.get("readings", {}).get(key, [])
-            inputs[name] = {"how": "a number; NaN where missing", "written": written}
+            inputs[name] = {"how": _NUMBER, "written": written}
         for name, key in self.named.items():
             if is_hashed(self.encoding, key):
                 text = f'json.dumps([0, "{key}", category.casefold()])'

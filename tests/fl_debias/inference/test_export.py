@@ -70,7 +70,8 @@ def test_a_table_goes_in_by_name_and_as_people_write_it(label, ignored, client):
 
 def test_a_program_takes_columns_by_name_and_follows_the_rule():
     run = trained(patients()[["Age", "view", "ill"]], data={"label": "ill"})
-    program = torch.export.load(run.export("model.pt2"), extra_files=(extra := {})).module()
+    extra = {"fl_debias.json": ""}
+    program = torch.export.load(run.export("model.pt2"), extra_files=extra).module()
     new = patients(200, 1)
     outputs = program({name: torch.tensor(new[name].to_numpy()) for name in ("view", "Age")})
     classes = json.loads(extra["fl_debias.json"])["classes"]

@@ -77,7 +77,8 @@ def test_a_blank_row_is_named(wards):
 
 
 def test_texts_as_strings_and_one_of_unseen_words(tmp_path):
-    predictor = trained(tmp_path, pd.DataFrame({"text": [f"it was day {n}" for n in ROWS]}))
+    texts = pd.DataFrame({"text": [f"it was day {n}" for n in ROWS]})
+    predictor = trained(tmp_path, texts, "model.pretrained=false")
     with pytest.warns(InputWarning, match="from row 2, are blank or hold only unseen words"):
         assert len(predictor.predict(["it was", "c'était"]).labels) == 2
 
