@@ -16,6 +16,7 @@ _FROM_SCRATCH = {
 _TARGETS = "bise.mac_sparsity", "bise.sparsity"
 # Each row of a step passes through the backbone, and each baseline needs features of its own.
 _CUTTING: Flat = {
+    "bise.enabled": True,
     "bise.steps": 40,
     "bise.batch_size": 64,
     "bise.probe_epochs": 0,

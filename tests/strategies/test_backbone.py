@@ -10,6 +10,7 @@ from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.data.backbones.backbone import Backbone
 from tests.support.backbones import tiny_text, tiny_vision
+from tests.support.runs import same
 
 SEARCH = {"bise.mac_sparsity": 0.3, "bise.steps": 4, "bise.batch_size": 16}
 
@@ -36,7 +37,7 @@ def run(home, out, form="image", **more):
     settings = {f"data.{form}": form, "data.client": "site", "data.cache": home / "cache"}
     settings |= {"model.pretrained": str(home / form), "engine": "inline", "analysis": False}
     if form == "text":
-        settings["data.ignore"] = "image" if "data.bias" in more else "image,ward"
+        settings["data.ignore"] = "image,ward"
     return fl_debias.run(data=home / "list.csv", settings=settings | more, out=out, progress=False)
 
 
@@ -88,8 +89,8 @@ def test_pruning_a_finished_run_cuts_its_backbone_and_fits_the_head_again(home, 
     assert model(pixels).shape == (3, 2)
 
 
-def test_a_text_model_is_cut_too(home, tmp_path):
-    result = run(home, tmp_path / "run", "text", **SEARCH, **{"data.bias": "ward"})
+def test_a_text_model_is_cut_too_and_with_no_bias_named(home, tmp_path):
+    result = run(home, tmp_path / "run", "text", **SEARCH)
     stages = result.summary["stages"]
     assert stages["pruned"]["macs"] < 0.72 * stages["global"]["macs"]
     assert accuracy(result, home, "pruned") > 0.9
@@ -100,3 +101,9 @@ def test_a_run_refuses_other_weights_than_it_began_with(home, tmp_path):
     tiny_vision(tmp_path / "model", seed=1)
     with pytest.raises(UserError, match="not those that this run began with"):
         result.predict([Image.new("RGB", (64, 64))])
+
+
+def test_flowers_workers_compute_the_same_features(home, tmp_path):
+    inline = stored(run(home, tmp_path / "inline", **{"data.cache": tmp_path / "one"}))
+    flower = run(home, tmp_path / "flower", engine="flower", **{"data.cache": tmp_path / "other"})
+    assert same(stored(flower), inline)

@@ -115,7 +115,7 @@ def frozen_encoding(descriptions: Mapping[str, Json], data: DataSettings) -> Jso
         if Backbone.of(own) != Backbone.of(usual):
             raise UserError(
                 f"Clients '{client}' and '{witness}' hold different files of the pretrained model "
-                f"{data.backbone}. Give every site the same folder, or download it anew at both."
+                f"{data.backbone}. Give every site the same folder, or run `hf download` at both."
             )
     if usual["backbone"]["name"] != data.backbone:
         raise UserError(f"Client '{witness}' uses another pretrained model than {data.backbone}.")

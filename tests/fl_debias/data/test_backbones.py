@@ -182,7 +182,14 @@ def test_weights_that_were_downloaded_without_their_scaling_are_completed(
     assert Backbone.named(DataSettings(backbone="a/b", cache=tmp_path), False).size == 24
 
 
+@pytest.fixture
+def online(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("online")
 def test_the_default_text_model_matches_meanings_across_languages(tmp_path):
     notes = Notes(
         "The patient has a fever.", "Der Patient hat Fieber.", "患者发烧了。", "I like jazz."
@@ -194,6 +201,7 @@ def test_the_default_text_model_matches_meanings_across_languages(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("online")
 def test_the_default_image_model_equals_its_own_pipeline(tmp_path):
     import transformers
 
