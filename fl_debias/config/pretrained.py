@@ -35,7 +35,7 @@ def model_recipe(preset: str | None, found: Flat, given: Flat) -> tuple[str | No
     if given.get("data.all_test"):
         return preset, found
     if str(given.get("rounds")) == "0":
-        return preset, found | {"data.as_held": True, "data.pixels": "unit"}
+        return preset, found | {"data.pixels": "unit"}
     if name == "transformer":
         return "own-transformer", on_data
     if name in ARCHITECTURES and is_named:

@@ -51,6 +51,8 @@ def resolve(
     from_file, state = layers.read_file(path) if is_file else ({}, {})
     state.pop("data.columns", None)  # they are found in the data again
     state |= kept or {}
+    if str((from_file | overrides).get("rounds")) == "0":
+        state = {"data.as_held": True} | state
     require_settings(from_file | overrides)
     overrides = dict(overrides)
     preset = overrides.pop("preset", from_file.pop("preset", None) if is_file else experiment)
