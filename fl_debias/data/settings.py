@@ -14,8 +14,6 @@ BENCHMARKS = (
     *("digits", "mnist", "fashion-mnist", "biased-mnist", "multicolor-mnist", "cifar10"),
     *("cifar100", "tiny-imagenet", "corrupted-cifar10", "celeba", "civilcomments"),
 )
-LISTED = ("table", "text", "image-list", "arrays")  # a user's data with a row for each sample
-OWN = (*LISTED, "image-folders", "datasets")
 _BIASED = (
     "digits",
     "biased-mnist",
