@@ -18,10 +18,11 @@ from fl_debias.data.dataset import Shard, Split
 from fl_debias.data.forms.registry import form_of
 from fl_debias.data.inputs.frozen import Frozen
 from fl_debias.data.inputs.joined import main_inputs
+from fl_debias.data.partition.file import PARTITION_FILE
 from fl_debias.data.partition.shift import Shifted
 from fl_debias.data.partition.written import pinned_columns, written_columns
 from fl_debias.data.settings import DataSettings
-from fl_debias.data.site import PARTITION_FILE, store_benchmark
+from fl_debias.data.site import store_benchmark
 from fl_debias.folders.run import RunFolder
 from fl_debias.preflight import Survey, survey
 

@@ -14,12 +14,12 @@ from fl_debias.data.inputs.frozen import frozen
 from fl_debias.data.inputs.given import Given
 from fl_debias.data.inputs.pixels import Pixels
 from fl_debias.data.inputs.text import Texts
+from fl_debias.data.partition.file import PARTITION_FILE
 from fl_debias.data.partition.shift import Shifted
 from fl_debias.data.settings import DataSettings, SiteDataSettings
 from fl_debias.data.sources import read_dataset, single_shard
 from fl_debias.data.tables.rules import SiteMapping
 
-PARTITION_FILE = "partition.json"
 _PIXELS_FILE = "pixels.npy"
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -136,6 +136,11 @@ def _left_out(rows: Rows, wanted: Array, data: DataSettings, notes: list[str]) -
         raise UserError("\n".join([f"{count}. {way_out}", *causes[:_MOST_NAMED]]))
     notes.append(f"Warning: {count}, and are left out. {' '.join(causes[:20])}")
     return lost
+
+
+def as_values(column: str, names: Iterable[str]) -> list[str]:
+    """For data.not_missing: a class may be called NA or unknown."""
+    return [f"{column}:{name}" for name in set(names) if name and ":" not in name]
 
 
 def bare_table(rows: int) -> Table:

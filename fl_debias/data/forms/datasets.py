@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.base.imports import import_attribute
+from fl_debias.base.settings import Flat
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array
 from fl_debias.data.forms.arrays import INPUT_NAMES, as_array, columns_of, looks_of, usual_roles
-from fl_debias.data.forms.base import ROLES, Columns, Form, Rows, bare_table
+from fl_debias.data.forms.base import ROLES, Columns, Form, Rows, as_values, bare_table
 from fl_debias.data.forms.table import LIST_FILE, is_table, table_of, write_list
 from fl_debias.data.images.sets import DEFAULT_SIZE
 from fl_debias.data.inputs.given import Given, agree_given, as_input, is_image
+from fl_debias.data.own.classes import class_name, require_same_classes
+from fl_debias.data.partition.file import PARTITION_FILE
 from fl_debias.data.partition.repeats import unless_common
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.read import LABELS
@@ -60,7 +64,7 @@ class Datasets(Form):
     def open(self, source: Any, data: DataSettings, encoding: Json | None = None) -> Rows:
         if encoding:
             return _to_predict(source, data, encoding)
-        if isinstance(source, Path) and (source / INPUTS_FILE).exists():  # `write` made it
+        if isinstance(source, Path) and (source / PARTITION_FILE).exists():
             x = np.load(source / INPUTS_FILE, mmap_mode="r", allow_pickle=False)
             return Rows(table_of(source / LIST_FILE, data), lambda *_: Given([x[:, None]]))
         parts = _parts(source, data)
@@ -70,26 +74,23 @@ class Datasets(Form):
             )
         given = Given([_Items(part) for part in parts.values()])
         arrays, looks, is_plain = _read_items(parts, data)
+        if data.parsing.class_names and "label" in arrays and arrays["label"].dtype.kind in "iu":
+            require_same_classes(parts)
         if None not in parts:
             arrays[BY_KEY] = np.repeat(list(parts), [len(part) for part in parts.values()])
         table, roles = columns_of(Path("the Dataset"), arrays, len(given), data)
-        label = next((arrays[name] for name in LABELS if name in arrays), np.zeros(1))
-        if label.size == len(given) and label.dtype.kind != "f":
+        label = next((name for name in LABELS if name in arrays), None)
+        if label and arrays[label].size == len(given) and arrays[label].dtype.kind != "f":
             roles["task"] = data.task or "classes"
-        found = {f"data.{key}": value for key, value in usual_roles(table, data).items()}
-        if data.parsing.groups_people and "data.group" in found:
-            roles["group"] = found["data.group"]
-        if "data.bias" in found and not data.is_whole:
-            table.notes.append(
-                "Warning: the items hold a bias that is not used. Name it in data.bias."
-            )
-        found |= {} if None in parts else {"data.client": BY_KEY}
-        x = given[0]
-        found["preset"] = (
-            "own-images" if is_image(x.shape, not x.is_floating_point()) else "own-table"
-        )
-        if is_plain and x.ndim in (3, 4) and len(x) in (1, 3):  # a pretrained model can read them
-            found["data.image_size"] = int(np.clip(max(x.shape[-2:]), 8, DEFAULT_SIZE))
+            names = np.unique(arrays[label]).tolist() if arrays[label].dtype.kind == "U" else []
+            roles["not_missing"] = data.not_missing + as_values(label, names)
+        usual = usual_roles(table, data)
+        if data.parsing.groups_people and "group" in usual:
+            roles["group"] = usual["group"]
+        if "bias" in usual and not data.is_whole:
+            table.notes.append("Warning: the items hold a bias that data.bias does not name.")
+        usual |= {} if None in parts else {"client": BY_KEY}
+        found = {f"data.{key}": value for key, value in usual.items()} | _found(given, is_plain)
         return Rows(
             table, lambda *_: given, roles, lambda: found, copies=lambda: unless_common(looks)
         )
@@ -107,13 +108,24 @@ class Datasets(Form):
         write_list(columns, folder)
 
 
+def _found(given: Given, is_plain: bool) -> Flat:
+    x, some = given[0], range(min(len(given), 16))
+    found: Flat = {
+        "preset": "own-images" if is_image(x.shape, not x.is_floating_point()) else "own-table"
+    }
+    is_steady = is_plain and all(torch.equal(given[row], given[row]) for row in some)
+    if is_steady and x.ndim in (3, 4) and len(x) in (1, 3):  # a pretrained model can read them
+        found["data.image_size"] = int(np.clip(max(x.shape[-2:]), 8, DEFAULT_SIZE))
+    return found
+
+
 def _to_predict(source: Any, data: DataSettings, encoding: Json) -> Rows:
     if isinstance(source, Path) or (is_table(source) and not isinstance(source, list)):
         raise UserError(
             "This run's Dataset prepared its inputs. Predict on such inputs, in Python."
         )
     items, table = _Items(source), bare_table(len(source))
-    if encoding.get("bytes") is False and str(getattr(items[0][0], "dtype", "")).endswith("uint8"):
+    if encoding.get("bytes") is False and "int" in str(getattr(items[0][0], "dtype", "")):
         raise UserError("This model was not trained on bytes. Scale the pixels as its Dataset did.")
     if isinstance(source[0], Mapping):
         table = columns_of(table.path, _read_items({None: source}, data)[0], len(source), data)[0]
@@ -169,7 +181,7 @@ def _read_items(
                     )
                 x, fields = as_input(x, where), _fields(others, data)
                 if data.parsing.class_names and "label" in fields:
-                    fields["label"] = _class_name(part, index, fields["label"])
+                    fields["label"] = class_name(part, index, fields["label"])
                 form = list(x.shape), x.dtype, {name: [*v.shape] for name, v in fields.items()}
                 if form != (first := first or form):
                     raise UserError(
@@ -201,26 +213,6 @@ def _fields(others: Sequence[Any], data: DataSettings) -> dict[str, Array]:
     label = "label" if "," in (data.label or ",") else str(data.label)
     names = [label, *data.bias, *unnamed, *map(str, named)]
     return dict(zip(names, map(as_array, [others[0], *values]), strict=True))
-
-
-def _class_name(part: Any, index: int, label: Array) -> Array:
-    """Each ImageFolder numbers its own classes, so only their names can be compared."""
-    while isinstance(part, Subset | ConcatDataset):
-        if isinstance(part, Subset):
-            part, index = part.dataset, int(part.indices[index])
-        else:
-            at = int(np.searchsorted(part.cumulative_sizes, index, side="right"))
-            part, index = part.datasets[at], index - [0, *part.cumulative_sizes][at]
-    names = getattr(part, "classes", None)
-    if numbers := getattr(part, "class_to_idx", None):
-        names = {number: name for name, number in numbers.items()}
-        names = names if len(names) == len(numbers) else None  # several folders share a number
-    elif isinstance(names, list | tuple):
-        names = dict(enumerate(names))
-    is_numbered = label.ndim == 0 and label.dtype.kind in "iu" and isinstance(names, dict)
-    if not is_numbered or getattr(part, "target_transform", None):
-        return label
-    return np.array(str(names.get(int(label), label)))  # type: ignore[union-attr]
 
 
 def _call(data: DataSettings) -> Any:

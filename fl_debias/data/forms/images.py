@@ -16,7 +16,16 @@ from fl_debias.base.errors import UserError
 from fl_debias.base.settings import Flat
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, RawInputs, Split
-from fl_debias.data.forms.base import ATTRIBUTES, FILES, ROLES, Columns, Form, Rows, bare_table
+from fl_debias.data.forms.base import (
+    ATTRIBUTES,
+    FILES,
+    ROLES,
+    Columns,
+    Form,
+    Rows,
+    as_values,
+    bare_table,
+)
 from fl_debias.data.forms.table import is_table, manifest_or, table_of, write_list
 from fl_debias.data.images import folders, medical
 from fl_debias.data.images.decoded import eight_bit_files
@@ -114,7 +123,7 @@ class ImageFolders(ImageList):
                 )
                 break
         roles: Flat = {"label": "label", "split": "split", "task": "classes"}
-        roles["not_missing"] = [f"label:{name}" for name in set(labels) if ":" not in name]
+        roles["not_missing"] = as_values("label", labels)
         rows = _of_files(table, files, facts, data.model_copy(update=roles), None)
         return replace(rows, roles=roles | rows.roles, names=_names(files, source))
 

@@ -102,10 +102,6 @@ def agree_given(descriptions: Mapping[str, Json]) -> Json:
     return encoding | {"kind": "image", "bytes": is_bytes}
 
 
-def given_encoding(shape: list[int], integers: bool) -> Json:
-    return agree_given({"": {"shape": shape, "integers": integers, "bytes": None}})
-
-
 def _require_alike(x: Tensor, encoding: Json) -> None:
     if list(x.shape) != encoding["shape"]:
         raise UserError(f"Each input has the shape {list(x.shape)}, not {encoding['shape']}.")

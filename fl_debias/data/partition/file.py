@@ -12,6 +12,7 @@ from fl_debias.data.tables.cells import Cells
 from fl_debias.data.tables.delimited import read_csv
 from fl_debias.data.tables.rules import Rules
 
+PARTITION_FILE = "partition.json"  # in each folder that `fl-debias partition` writes
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,3}(?:([,. '\xa0\u202f])[0-9]{3})+|[0-9]+)(?:[.,]0{1,2})?")
 
 

@@ -15,7 +15,7 @@ from fl_debias.base.errors import UserError
 from fl_debias.commands.partition import write_partition
 from fl_debias.config.layers import read_overrides
 from fl_debias.config.resolve import resolve
-from fl_debias.data.agreement import agree
+from fl_debias.data.agreement import agree, require_banded
 from fl_debias.data.site import read_site
 from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.preflight import survey
@@ -89,7 +89,9 @@ def test_sites_are_asked_for_the_edges_of_bands(tmp_path):
 
     def schema(*more):
         data = config("data.label=label", "data.bias=age", "sites=a", *more).data
-        return agree({"a": read_site(data, Path("t.csv"), tmp_path, 0).describe()}, data)
+        shard = read_site(data, Path("t.csv"), tmp_path, 0)
+        require_banded("age", shard.dataset.biases["age"].names, data)
+        return agree({"a": shard.describe()}, data)
 
     with pytest.raises(UserError, match=r"data\.bands="):
         schema()

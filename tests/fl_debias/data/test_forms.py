@@ -145,14 +145,29 @@ def test_a_training_image_that_is_also_a_test_image_is_left_out():
 
 
 def test_classes_go_by_name_however_a_dataset_numbers_them():
-    for site, names in {"north": "abc", "south": "ac"}.items():
+    for site, names in {"north": "?bc", "south": "?c"}.items():
         for name in names:
             saved(f"{site}/{name}", np.full((12, 8, 8), ord(name), np.uint8))
     south = ConcatDataset([Subset(ImageFolder("south"), range(n, 24, 2)) for n in (0, 1)])
-    found = survey(config(data={"north": ImageFolder("north"), "south": south}))
+    north = ImageFolder("north", target_transform=torch.tensor)
+    found = survey(config(data={"north": north, "south": south}))
     train = found.shards["south"].encode(found.schema).train
     shades = (train.fetch(torch.arange(len(train)))[:, 0, 0, 0] * 255).round()
     assert [found.schema.labels[code] for code in train.labels] == [chr(int(s)) for s in shades]
+    assert found.schema.labels == ["?", "b", "c"]
+    with pytest.raises(UserError, match="number different classes"):
+        config(data={site: Wrapped(ImageFolder(site)) for site in ("north", "south")})
+
+
+class Wrapped:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
 
 
 @pytest.mark.parametrize("name", ["x_{} y_{}", "{}_images {}_labels", "X-{} Y-{}"])

@@ -1,3 +1,0 @@
-from fl_debias.data.images.decoded import UnreadableImage
-
-__all__ = ["UnreadableImage"]
