@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -268,7 +269,7 @@ def _listed_paths(table: Table, column: str, rows: int | None = None) -> list[Pa
     home, some = table.path.parent, [name for name in names[:50] if name]
 
     def holds(root: Path) -> bool:
-        return any(os.path.exists(root / name) for name in some)
+        return any(os.path.exists(_as_on_disk(root, name)) for name in some)
 
     roots = [root for root in (home, home / "images") if holds(root)][:1]
     roots = roots or list(filter(holds, folders.subfolders(home))) or [home]
@@ -277,7 +278,13 @@ def _listed_paths(table: Table, column: str, rows: int | None = None) -> list[Pa
             f"{table.path}: {some[0]} is in both {roots[0].name} and {roots[1].name}. "
             "Begin the listed paths with the folder that you mean."
         )
-    return [roots[0] / name for name in names]
+    return [_as_on_disk(roots[0], name) for name in names]
+
+
+def _as_on_disk(root: Path, name: str) -> Path:
+    """A table's accented letters are composed, and those in a Mac's file names are not."""
+    apart = root / unicodedata.normalize("NFD", name)
+    return apart if not name.isascii() and os.path.exists(apart) else root / name
 
 
 def _names(files: Sequence[Sequence[Path]], root: Path) -> list[str]:

@@ -49,6 +49,14 @@ def test_litter_is_passed_over_and_other_files_are_pointed_out():
     assert says(found, "test/unlabelled.png, train/b/phone.heic")
 
 
+def test_a_list_finds_names_that_a_mac_has_decomposed():
+    names = [f"Jose\u0301/{n}.png" for n in range(40)]
+    for name in names:
+        save(name)
+    pd.DataFrame({"image": names, "label": ["a", "b"] * 20}).to_csv("list.csv", index=False)
+    assert dataset(look("list.csv", "clients=2")).inputs.files[0] == [Path(names[0]).resolve()]
+
+
 @pytest.mark.parametrize(
     ("name", "folder"),
     [("waterbirds", "waterbird_complete95_forest2water2"), ("celeba", "img_align_celeba")],
