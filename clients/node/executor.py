@@ -112,7 +112,6 @@ class Executor:
 def main(site: SiteFolder) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it signs off
     forks.set_forkserver_preload(PRELOADED)
-    multiprocessing.forkserver.ensure_running()
     address = f"{installed_version()}@{site.address()}"  # for the coordinator's `status`
     try:
         with (
@@ -120,6 +119,7 @@ def main(site: SiteFolder) -> None:
             Fleet.connected(address, site.authority, site.key) as fleet,
         ):
             log.info("Connected.")
+            multiprocessing.forkserver.ensure_running()
             Executor(site, fleet).run()
     finally:
         for worker in forks.active_children():  # or Python would wait for it

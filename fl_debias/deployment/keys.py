@@ -90,6 +90,12 @@ def public_half(key_file: Path) -> str:
     return key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
 
 
+def as_pem(public_key: str) -> bytes:
+    """Flower's form of it."""
+    key = serialization.load_ssh_public_key(public_key.encode())
+    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+
+
 def require_private(key_file: Path) -> None:
     if not key_file.is_file():
         raise UserError(f"The private key {key_file} is missing.")

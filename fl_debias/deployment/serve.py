@@ -13,14 +13,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import httpx
 from filelock import FileLock, Timeout
 from rich.console import Console
 
 from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
-from fl_debias.deployment.keys import public_half, require_private
+from fl_debias.deployment.keys import as_pem, public_half, require_private
 from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
 from fl_debias.launch import superlink
+from fl_debias.launch.internals import Registry
 from fl_debias.launch.processes import ProcessTree
 from fl_debias.migration.site_state import remember_crowds
 from fl_debias.protocol.private.account import cost_of_all
@@ -138,7 +140,7 @@ def _run_coordinator(coordinator: CoordinatorFolder, console: Console, tree: Pro
             *("--ssl-keyfile", str(coordinator.key)),
         ],
     )
-    registrar = _Registrar(coordinator, tree, console)
+    registrar = _Registrar(coordinator, console)
     registrar.follow_registry()
     proxy = tree.start([_nginx(), "-p", str(tree.scratch), "-c", str(coordinator.proxy_config)])
     console.print(f"The coordinator serves sites on port {coordinator.port('port')}.")
@@ -149,9 +151,11 @@ def _run_coordinator(coordinator: CoordinatorFolder, console: Console, tree: Pro
 
 
 class _Registrar:
-    def __init__(self, coordinator: CoordinatorFolder, tree: ProcessTree, console: Console) -> None:
-        self.coordinator, self.tree, self.console = coordinator, tree, console
-        self.nodes: dict[tuple[str, str], str] = {}  # (site, public key) -> node id
+    def __init__(self, coordinator: CoordinatorFolder, console: Console) -> None:
+        self.coordinator, self.console = coordinator, console
+        address = superlink.Link.of(coordinator).owners_address
+        self.registry = Registry(address, coordinator.authority)
+        self.nodes: dict[tuple[str, str], int] = {}  # (site, public key) -> node id
         self.complaint = ""
 
     def follow_registry(self) -> None:
@@ -162,15 +166,16 @@ class _Registrar:
                 self.console.print(str(error))
             self.complaint = str(error)
             return
-        for site, key in self.nodes.keys() - wanted:
-            self.tree.output(["flwr", "supernode", "unregister", self.nodes.pop((site, key))])
-            self.console.print(f"Site '{site}' is no longer registered.")
-        for site, key in sorted(wanted - self.nodes.keys()):
-            command = ["flwr", "supernode", "register", str(self.coordinator.public_key_file(site))]
-            command += "--name", storage.file_name(site)
-            what = f"register the site '{site}'"
-            self.nodes[site, key] = superlink.ask(self.tree, command, "node-id", what)
-            self.console.print(f"Site '{site}' is registered.")
+        try:
+            for site, key in self.nodes.keys() - wanted:
+                self.registry.remove(self.nodes.pop((site, key)))
+                self.console.print(f"Site '{site}' is no longer registered.")
+            for site, key in sorted(wanted - self.nodes.keys()):
+                self.nodes[site, key] = self.registry.add(storage.file_name(site), as_pem(key))
+                self.console.print(f"Site '{site}' is registered.")
+        except httpx.HTTPError as error:  # its text may hold the secret
+            cause = type(error).__name__
+            raise RunError(f"Cannot register '{site}' ({cause}); see `fl-debias status`.") from None
 
 
 def _nginx() -> str:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import httpx
 from cryptography import x509
-from cryptography.hazmat.primitives import serialization
 from rich.console import Console
 
 from fl_debias.base import storage
 from fl_debias.base.console import print_table
 from fl_debias.base.errors import RunError
+from fl_debias.deployment.keys import as_pem
 from fl_debias.deployment.serve import trust
 from fl_debias.folders.approvals import Approvals
 from fl_debias.folders.deployment import CoordinatorFolder, SiteFolder
@@ -50,7 +50,7 @@ def printable(text: str) -> str:
 def _sites(coordinator: CoordinatorFolder) -> Iterator[list[str]]:
     seen, own = _seen(coordinator), installed_version()
     for name, key in coordinator.sites().items():
-        seconds, version = seen.get(key, (None, ""))
+        seconds, version = seen.get(base64.b64encode(as_pem(key)).decode(), (None, ""))
         if seconds is None:
             yield [name, "not connected", ""]
         else:
@@ -65,15 +65,10 @@ def _seen(coordinator: CoordinatorFolder) -> dict[str, tuple[float, str]]:
             verify=ssl.create_default_context(cafile=coordinator.authority), trust_env=False
         ) as client:
             url = f"https://{Link.of(coordinator).address}{SITES_ROUTE}"
-            seen = client.get(url, auth=(coordinator.secret(), "")).raise_for_status().json()
+            return client.get(url, auth=(coordinator.secret(), "")).raise_for_status().json()
     except httpx.HTTPError as error:
         ends = _ending(coordinator.certificate, "The server's certificate", "Repeat `deploy`.")
         raise RunError(f"The coordinator does not answer: {error}. {ends}") from error
-    form = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
-    return {
-        serialization.load_pem_public_key(base64.b64decode(key)).public_bytes(*form).decode(): own
-        for key, own in seen.items()
-    }
 
 
 def _coordinator_notes(coordinator: CoordinatorFolder) -> Iterator[str]:

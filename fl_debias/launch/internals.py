@@ -1,7 +1,7 @@
 """All that reaches into Flower and Ray beyond their public interfaces.
 
 What only saves time is left out on a version that is not known here, and Flower's own programs do
-the work. The guard and a site's connection have no such stand-in, since Flower's own would run
+the work. The guard and the sites' connections have no such stand-in, since Flower's own would run
 anybody's code: on another version they work or they fail.
 """
 
@@ -130,6 +130,28 @@ def _dispatch(state: Any, queue: Any, nodes_mapping: Any, f_stop: threading.Even
                 stored.set()  # the node may have another
         stored.wait(0.1)
         stored.clear()
+
+
+class Registry:
+    """A coordinator's list of sites. The `flwr` command would take seconds for each."""
+
+    def __init__(self, address: str, authority: Path) -> None:
+        from flwr.supercore.control import ControlHttpClient
+
+        self._link = ControlHttpClient.from_server_address(
+            address, False, authority.read_bytes(), []
+        )
+
+    def add(self, name: str, public_key: bytes) -> int:
+        from flwr.proto.control_pb2 import RegisterNodeRequest
+
+        request = RegisterNodeRequest(public_key=public_key, name=name)
+        return int(self._link.RegisterNode(request).node_id)
+
+    def remove(self, node_id: int) -> None:
+        from flwr.proto.control_pb2 import UnregisterNodeRequest
+
+        self._link.UnregisterNode(UnregisterNodeRequest(node_id=node_id))
 
 
 def act_as(node_id: int, run_id: int) -> None:

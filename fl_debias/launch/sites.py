@@ -1,5 +1,6 @@
 """Run a folder's experiment on real sites, through a coordinator that is already serving."""
 
+import json
 import shlex
 import subprocess
 import time
@@ -61,8 +62,10 @@ def run_on_sites(app: App, folder: RunFolder, console: Console) -> None:
             host = link.start_host(tree, app.server)
             # A host gets whichever run is waiting, so one command at a time has one waiting.
             turn.enter_context(FileLock(coordinator.path / ".submission.lock"))
-            command = app.run_command(tree.scratch, folder.path)
-            run_id = superlink.ask(tree, command, "run-id", "hand the run to the coordinator")
+            answer = tree.output([*app.run_command(tree.scratch, folder.path), "--format=json"])
+            if '"run-id"' not in answer:
+                raise RunError(fault() or f"The coordinator did not take the run: {answer}")
+            run_id = str(json.loads(answer)["run-id"])
             storage.write_bytes(tree.scratch / RUN_FILE, run_id.encode(), durable=False)
             try:
                 found = wait_for_end(folder, refresh, fault)

@@ -1,6 +1,5 @@
 """Start a guarded SuperLink on loopback, and reach one as its owner."""
 
-import json
 import os
 import secrets
 import socket
@@ -42,6 +41,11 @@ class Link:
     def address(self) -> str:
         return f"127.0.0.1:{self.port}"
 
+    @property
+    def owners_address(self) -> str:
+        """It must stay off command lines, which every user can read."""
+        return f"{self.secret_file.read_text()}@{self.address}"
+
     def spawn(self, tree: ProcessTree, options: Sequence[str] = ()) -> subprocess.Popen[bytes]:
         """Each SuperLink has a new secret, and the tree's `flwr` commands use it."""
         storage.write_bytes(self.secret_file, secrets.token_hex(32).encode(), private=True)
@@ -76,7 +80,7 @@ class Link:
         """Make it the default connection in the tree's FLWR_HOME."""
         storage.make_private_folder(home := Path(tree.environment["FLWR_HOME"]))
         tls = {"root-certificates": str(self.authority)} if self.authority else {"insecure": True}
-        own = {"address": f"{self.secret_file.read_text()}@{self.address}", **tls}
+        own = {"address": self.owners_address, **tls}
         write_toml(home / "config.toml", {"superlink": {"default": "own", "own": own}})
 
     def start_host(self, tree: ProcessTree, server: str) -> subprocess.Popen[bytes]:
@@ -99,14 +103,6 @@ class Link:
                 *("--superexec-auth-secret-file", str(self.secret_file)),
             ]
         )
-
-
-def ask(tree: ProcessTree, command: Sequence[str], field: str, what: str) -> str:
-    """One field of a `flwr` command's answer."""
-    answer = tree.output([*command, "--format=json"])
-    with suppress(ValueError, KeyError):
-        return str(json.loads(answer)[field])
-    raise RunError(f"Cannot {what}: {answer}")
 
 
 def free_port() -> int:

@@ -75,7 +75,7 @@ def texts():
     table = visits()
     table["text"] = [f"seen in {w} after {v} visits" for w, v in zip(table.ward, table.visits)]  # noqa: B905
     table.to_csv("notes.csv", index=False)
-    return "data.path=notes.csv", "data.text=text", *ROLES
+    return "data.path=notes.csv", "data.text=text", "model.pretrained=false", *ROLES
 
 
 def arrays():
