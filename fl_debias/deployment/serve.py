@@ -34,7 +34,7 @@ def serve(path: Path, executor: str, console: Console) -> None:
     """Until interrupted. When one of its processes ends, all are started again."""
     attempt: Callable[[ProcessTree], None]
     if (site := SiteFolder(path)).settings_file.is_file():
-        _check_site(site)
+        ready(site)
         console.print(trust(site))
         attempt = partial(_run_site, site, executor, console)
     elif (coordinator := CoordinatorFolder(path)).settings_file.is_file():
@@ -59,7 +59,8 @@ def serve(path: Path, executor: str, console: Console) -> None:
             time.sleep(RETRY_SECONDS)
 
 
-def _check_site(site: SiteFolder) -> None:
+def ready(site: SiteFolder) -> None:
+    """Check that it can work, and prepare its state folder."""
     require_private(site.key)
     node = site.node()
     if not node.data_path.exists():

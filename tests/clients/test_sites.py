@@ -31,7 +31,7 @@ from tests.support.grid import (
 from tests.support.runs import QUICK, private_state, run, same, weights
 
 TINY = "rounds=2", "bise.steps=2", "bise.finetune.steps=2", "bise.baselines=[]"
-TABLE = "data.label=outcome", "data.bias=sex", *TINY
+TABLE = "data.label=outcome", "data.bias=sex", "rounds=2", "bise.enabled=false"
 
 
 @pytest.fixture(autouse=True)
@@ -128,7 +128,7 @@ def test_a_site_may_lack_a_class_and_spell_the_other_its_own_way():
 MISMATCHES = {
     "differs in its column 'weight': none to use": lambda t: t.drop(columns="weight"),
     "differs in its column 'visits': categories": lambda t: t.assign(visits="many"),
-    "differs in its labels": lambda t: t.assign(outcome=(t.outcome == "Yes").astype(int)),
+    "differs in its column 'outcome'": lambda t: t.assign(outcome=(t.outcome == "Yes").astype(int)),
     "has no column 'sex'": lambda t: t.rename(columns={"sex": "gender"}),
     "cannot be read": lambda t: t.assign(weight=["Mrs Smith", *t.weight[1:]]),
 }
@@ -146,8 +146,36 @@ def test_a_mismatch_names_the_site_and_the_field_and_quotes_no_cell(cause):
 def test_a_label_outside_the_declared_classes_is_refused():
     typo = lambda t: t.assign(outcome=["Yse", *t.outcome[1:]])  # noqa: E731
     grid, folder = hospitals(typo, "data.classes=No,Yes")
-    with pytest.raises(UserError, match=r"St Mary's.*outside data\.classes.*Yse"):
+    with pytest.raises(UserError, match=r"St Mary's.*outside data\.classes") as refusal:
         grid.finish(folder)
+    assert "Yse" not in str(refusal.value)
+
+
+MAPPING = """
+[columns]
+Geschlecht = "sex"
+[codes.outcome]
+1 = "No"
+2 = "Yes"
+[units]
+weight = 0.001
+"""
+
+
+def test_a_site_maps_its_headers_codes_and_units_also_for_its_own_predictions():
+    def own_ways(table):
+        codes, grams = table.outcome.map({"No": 1, "Yes": 2}), (table.weight * 1000).round()
+        return table.assign(outcome=codes, weight=grams).rename(columns={"sex": "Geschlecht"})
+
+    grid, folder = hospitals()
+    expected = Predictor(grid.finish(folder).path).predict("St Mary's.csv")
+    shutil.rmtree(folder.path)
+    grid, folder = hospitals(own_ways)
+    with (grid.deploy().folders["St Mary's"].node_config).open("a") as file:
+        file.write(MAPPING)
+    grid.serve()
+    found = Predictor(copy_at(grid, "St Mary's", grid.finish(folder)).path).predict("St Mary's.csv")
+    np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=1e-4)
 
 
 def test_a_site_cannot_pass_for_another():

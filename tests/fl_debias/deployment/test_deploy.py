@@ -1,6 +1,8 @@
 """The folders that `deploy` writes, and what `serve` refuses to start."""
 
+import json
 import os
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from fl_debias.commands.apps import EXECUTOR
 from fl_debias.config.resolve import resolve
 from fl_debias.deployment import keys
 from fl_debias.deployment.generate import deploy, make_site_key
-from fl_debias.deployment.serve import serve, trust
+from fl_debias.deployment.serve import ready, serve, trust
 from fl_debias.deployment.status import print_status
 from fl_debias.folders.deployment import CoordinatorFolder, Policy, SiteFolder
 from fl_debias.launch.superlink import free_port
@@ -103,6 +105,21 @@ def test_every_site_has_a_policy_and_a_fingerprint_of_its_peers():
     assert fingerprint(north) == fingerprint(sites["west"])
     north.write_peers(north.peers() | {"east": make_site_key(SiteFolder(Path("own")))})
     assert fingerprint(north) != fingerprint(sites["west"])
+
+
+def test_a_site_of_the_last_release_keeps_its_key_and_remembers_its_first_sum():
+    released = Path(__file__).parents[2] / "released/126546d"
+    site = SiteFolder(shutil.copytree(released / "private/keys/sites/a", Path("a")))
+    shutil.copytree(released / "sites/a", site.node().state_dir)
+    site.key.chmod(0o600)
+    (site.path / "data").mkdir()
+    before = files()
+    ready(site)
+    crowds = site.node().state_dir / "crowds.json"
+    assert json.loads(crowds.read_text())["crowds"] == [["a", "b", "c"]]
+    assert before.items() < files().items()
+    assert site.node().state_dir.stat().st_mode & 0o777 == 0o700
+    assert site.node().policy.secure
 
 
 def test_two_sites_must_each_allow_plain_replies():
