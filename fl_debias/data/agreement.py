@@ -35,6 +35,10 @@ def agree(
             raise UserError(
                 f"The model predicts {given.labels[:5]}, and the data has {labels[:5]}."
             )
+        for name in biases.keys() & given.biases.keys():  # its offsets go by position
+            known = set(map(category_key, given.biases[name]))
+            new = [value for value in biases[name] if category_key(value) not in known]
+            biases[name] = given.biases[name] + new
         schema = Schema(given.labels, biases, given.encoding, given.target, audits)
     else:
         types = {own["target"]["type"] for own in descriptions.values()}

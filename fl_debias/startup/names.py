@@ -50,8 +50,9 @@ class Guard:
 
     def lets_out(self, column: str, name: str) -> bool:
         """`name` is common at this client."""
-        if _CODE.fullmatch(key := category_key(name)) or name in (MISSING, self.site):
+        if name in (MISSING, self.site):
             return True
+        key = category_key(name)
 
         def voucher(secret: bytes, sender: str) -> str:
             return hmac.digest(secret, text("voucher", sender, column, key), "sha256")[:8].hex()
@@ -147,7 +148,8 @@ class _Namer:
             fewest = MANY if len(people) > MANY else FEW_PEOPLE
             common = [name for name in people if people[name] >= fewest]
             common = common[:MAX_CATEGORIES] if role == "columns" else common
-            named = {name for name in common if guard.lets_out(title, name)}.union(public)
+            codes = {n for n in common if fewest < MANY and _CODE.fullmatch(category_key(n))}
+            named = codes.union(public, (name for name in common if guard.lets_out(title, name)))
         if role not in ("columns", "codes") or len(people) <= MOST_COMPARED:
             site = guard.site if guard else ""
             own = [category_key(name) for name in common if name in named and name != MISSING]

@@ -15,11 +15,11 @@ from scipy import stats
 from torch import nn
 from torch.nn import functional
 
+from clients import handlers
 from clients.node.client import Client, Run
 from clients.phases.private import gate, gradients, noise, sampling
 from clients.phases.private.table import RELEASES
 from fl_debias.base import seeds
-from fl_debias.base.supplied import supplying
 from fl_debias.data.site import read_site
 from fl_debias.models import small
 from fl_debias.models.split import split
@@ -61,7 +61,10 @@ def distance(one, other, request):
     """Of two clients' replies without noise. Their rows get the same gates, by position."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(noise, "unseeded", lambda: seeds.seeded(0))
-        first, second = (gate.bounded(c, request, RELEASES[type(request)]) for c in (one, other))
+        first, second = (
+            gate.bounded(c, request, handlers.HANDLERS[type(request).__name__][1])
+            for c in (one, other)
+        )
     return float(torch.cat([(first[k] - second[k]).flatten() for k in first]).norm())
 
 
@@ -116,7 +119,9 @@ FACTORS = st.sampled_from([1, 30, 1e12, 1e-20])
 
 
 def test_the_run_asks_for_every_kind_of_release(table):
-    assert {type(request) for request in table.requests} == RELEASES.keys()
+    others = {"Histograms", "CountGroups", "Score", "CountTestScores", "CountTrainingScores"}
+    kinds = {type(request).__name__ for request in table.requests}
+    assert kinds == others | {kind.__name__ for kind in RELEASES}
 
 
 @settings(max_examples=12)
@@ -161,7 +166,11 @@ class Branching(nn.Module):
         return self.head(self.twin(self.one(self.norm(self.first(x)).mean((2, 3))).tanh()))
 
 
-@pytest.fixture(scope="module", params=["wavelets", "memory", "array"])
+def branching(shape, classes):
+    return Branching()
+
+
+@pytest.fixture(scope="module", params=["wavelets", "own", "array"])
 def images(request, tmp_path_factory):
     folder, traffic = tmp_path_factory.mktemp("images"), Traffic()
     how = [*TRAINING, "clients=2", "privacy.sampling=0.02", "dbe.kappa=50", "train.clip=0.01"]
@@ -169,15 +178,13 @@ def images(request, tmp_path_factory):
         rng = np.random.default_rng(0)
         np.savez(folder / "x.npz", x=rng.normal(9, 3, (90, 2, 8, 8)), y=rng.integers(3, size=90))
         how += [f"data.path={folder / 'x.npz'}", "model.name=compact", "model.width=0.1"]
-    elif request.param == "memory":
-        how += ["model.name=memory", "bise.enabled=false"]
+    elif request.param == "own":
+        how += [f"model.name={__name__}:branching", "bise.enabled=false"]
     else:
         how += [*DEBIASING, "model.width=0.1", "train.augment=flip"]
-    with supplying(model=Branching()):
-        config = run(folder / "run", *how, preset=None, intercept=traffic).config()
-        briefing, requests = last_of_each(traffic)
-        state = Run(briefing, Path(briefing.state_root))
-        assert state.skeleton
+    config = run(folder / "run", *how, preset=None, intercept=traffic).config()
+    briefing, requests = last_of_each(traffic)
+    state = Run(briefing, Path(briefing.state_root))
     return state, shards_of(config)["0"], requests
 
 

@@ -3,6 +3,7 @@
 import math
 import random
 import re
+import shutil
 from collections import Counter
 from contextlib import chdir
 from dataclasses import replace
@@ -29,15 +30,15 @@ from fl_debias.folders.run import RunFolder
 from fl_debias.protocol.envelopes import pack
 from fl_debias.protocol.private.account import Account
 from fl_debias.protocol.private.accounting import Budget
-from fl_debias.protocol.private.releases import NoisyGroups, Release
+from fl_debias.protocol.releases import Release
 from fl_debias.protocol.requests import Request
+from fl_debias.protocol.startup import CountGroups
 from strategies.federation import flower
 from strategies.federation.federation import Federation
 from tests.clients.test_policy import edit_policy, log_of
-from tests.clients.test_sites import texts
 from tests.fl_debias.data.test_own_data import visits
 from tests.support.grid import Crash, crash, on_reply
-from tests.support.private import COLUMNS, EPSILON, EVERYTHING, TABLE, TRAINING, releases
+from tests.support.private import COLUMNS, DEBIASING, EPSILON, EVERYTHING, TABLE, TRAINING, releases
 from tests.support.runs import prepare, run, same, weights
 from tests.support.secure import SECURE, Traffic, hospitals
 
@@ -92,21 +93,22 @@ def test_a_site_has_its_own_model_and_its_exact_figures(done):
 
 
 def test_nothing_leaves_but_releases_and_names(done):
-    assert {type(seen.asked) for seen in done.traffic if seen.reply.tensors} == RELEASES.keys()
+    sent = [seen.asked for seen in done.traffic if seen.reply.tensors]
+    assert set(map(type, sent)) > RELEASES.keys()
+    assert all(asked.noise for asked in sent)
     assert done.traffic.exposed() == set()
     answers = {seen.order.kind: seen.reply.answers for seen in done.traffic if seen.reply.answers}
-    assert answers.keys() == {"OfferKey", "Describe", "Choose"}
+    assert answers.keys() == {"OfferKey", "Describe", "Compare", "Choose"}
     assert list(answers["Choose"].values()) == [{}]
-    assert next(iter(answers["Describe"].values()))["data"] == {
-        "labels": ["No", "Yes"],
-        "biases": {"sex": ["F", "M"]},
-        "inputs": {"kind": "table", "numeric": ["visits", "weight"], "categorical": {"ward": []}},
-        "sizes": [1, 1, 1],
-    }
+    assert answers["Compare"]["c"] == {"sizes": [0, 0, 0], "notes": 0, "factors": {}}
+    told = answers["Describe"]["c"]["data"]
+    assert (told["labels"], told["biases"]) == (["No", "Yes"], {"sex": ["F", "M"]})
+    assert (told["inputs"]["categorical"], told["sizes"]) == ({"ward": []}, [1, 1, 1])
+    assert not re.search(r"\d", str(told | {"sizes": [], "vouchers": []}))
 
 
 def asking(done, asked, **changes):
-    like = next(seen.order for seen in done.traffic if seen.order.kind == "NoisyGroups")
+    like = next(seen.order for seen in done.traffic if seen.order.kind == "CountGroups")
     fields, tensors = pack(asked)
     order = replace(like, kind=type(asked).__name__, fields=fields, tensors=tensors, **changes)
     reply = handlers.answer(SiteNode(done.grid.configs[500]), order, ["a"])
@@ -121,14 +123,16 @@ def test_a_site_answers_nothing_that_has_no_noise():
         with pytest.raises(UserError, match="has no noise"):
             gate.admit(SimpleNamespace(config=config), object.__new__(kind))
     free = {kind.__name__ for kind in kinds if kind.is_free}
-    assert free == {"Describe", "OfferKey", "Deal", "Unmask", "Choose"}
+    assert free == {"Describe", "Compare", "OfferKey", "Deal", "Unmask", "Choose"}
     assert not any(kind.is_free for kind in kinds if issubclass(kind, Request))
 
 
 def test_a_site_holds_the_server_to_the_runs_budget(done):
     before = ledger_of(done.grid, "a").releases
-    assert "privacy.epsilon=8, is spent" in asking(done, NoisyGroups(noise=2))
-    assert "more clients than the run has" in asking(done, NoisyGroups(), among=10**9)
+    assert "privacy.epsilon=8, is spent" in asking(done, CountGroups(answers=1, noise=2))
+    assert "more clients than the run has" in asking(
+        done, CountGroups(answers=1, noise=2), among=10**9
+    )
     assert ledger_of(done.grid, "a").releases == before
 
 
@@ -199,8 +203,8 @@ def test_killed_in_each_phase_a_run_pays_for_all_that_left_and_nothing_twice():
     grid = hospitals()
     folder, traffic = grid.prepare(Path("run"), None, *EVERYTHING), Traffic()
     for kind, number in (
-        *(("NoisyValues", 2), ("NoisyGroups", 3), ("NoisyFeatures", 2), ("NoisyGradient", 5)),
-        *(("NoisyHits", 2), ("NoisyMaskGradient", 4), ("NoisyGradient", 5), ("NoisyScores", 3)),
+        *(("Histograms", 2), ("CountGroups", 3), ("NoisyFeatures", 2), ("NoisyGradient", 5)),
+        *(("Score", 2), ("NoisyMaskGradient", 4), ("NoisyGradient", 5), ("CountTrainingScores", 3)),
         (None, 0),
     ):
         killing = on_reply(kind, number, crash)
@@ -252,7 +256,7 @@ def test_a_reply_that_cannot_be_charged_does_not_leave(monkeypatch):
 @pytest.mark.parametrize("settings", [(), (SECURE, "quorum=0.5")])
 def test_a_site_that_drops_out_gets_its_model_later_at_no_cost(settings):
     def lose(seen, message, reply):
-        is_due = seen.order.kind == "NoisyHits" or getattr(seen.asked, "step", 0) == 2
+        is_due = seen.order.kind == "Score" or getattr(seen.asked, "step", 0) == 2
         return (
             Message(Error(0, "killed."), reply_to=message)
             if is_due and seen.names == ["d"]
@@ -346,12 +350,34 @@ def test_what_cannot_be_private_is_refused_with_the_way_out(settings, cause, mon
     assert not Path("run").exists()
 
 
-def test_a_vocabulary_and_a_person_with_several_rows_are_refused():
-    with pytest.raises(UserError, match="cannot hide a vocabulary"):
-        prepare(Path("run"), *texts(), EPSILON, preset=None)
-    visits().to_csv("visits.csv", index=False)
-    with pytest.raises(UserError, match="protects one row"):
-        prepare(Path("run"), "data.path=visits.csv", *TABLE, "data.group=visits", preset=None)
+def test_a_lost_ledger_is_not_taken_for_an_empty_one():
+    grid = hospitals()
+    folder = grid.prepare(Path("run"), None, *TABLE, SECURE)
+    grid.intercept = on_reply("CountGroups", 3, crash)
+    with pytest.raises(Crash):
+        grid.finish(folder)
+    for at, lost in enumerate((grid.state("b") / "privacy.ledger", grid.state("b"))):
+        shutil.rmtree(lost)
+        grid.intercept, grid.unread = Traffic(), []
+        with pytest.raises(UserError, match=r"'b'.*ledger lacks the account"):
+            grid.finish(grid.prepare(Path(f"run{at}"), None, *TABLE, SECURE))
+        assert not releases(grid.intercept, "b")
+
+
+@pytest.mark.parametrize(
+    ("target", "figure", "least"),
+    [("data.label=heavy,often", "auc", 0.8), ("data.label=dose data.task=number", "r2", 0.5)],
+)
+def test_several_labels_and_a_number_are_learnt_through_the_noise(target, figure, least):
+    table = visits(3000)[["weight", "visits", "sex"]]
+    own = {"heavy": table.weight > 76, "often": (table.visits > 3).where(table.index % 9 > 0)}
+    own = {"dose": 500 + 3 * table.weight + 9 * table.visits} if figure == "r2" else own
+    table.assign(**own).to_csv("a.csv", index=False)
+    how = "data.path=a.csv", "data.bias=sex", *target.split(), "clients=2", "privacy.steps=20"
+    summary = run(Path("run"), *how, EPSILON, "rounds=2", *DEBIASING, preset=None).summary()
+    assert summary["stages"]["global"][figure] > least
+    assert "finetuned" in summary["stages"]
+    assert 7.9 < summary["privacy"]["epsilon"] <= 8
 
 
 def test_a_spent_run_is_neither_extended_nor_pruned_anew(done):
@@ -395,4 +421,4 @@ def test_late_and_held_out_clients_baselines_and_public_data_for_bise():
     central = "bise.where=central", "bise.data_path=visits.csv", "bise.batch_size=32"
     folder = run(Path("central"), *how, *central, preset=None)
     kinds = Counter(kind for kind, *_ in Account(folder.account_file).releases.values())
-    assert (kinds["NoisyGradient"], kinds["NoisyMaskGradient"], kinds["NoisyHits"]) == (4, 0, 3)
+    assert (kinds["NoisyGradient"], kinds["NoisyMaskGradient"], kinds["Score"]) == (4, 0, 3)

@@ -1,9 +1,6 @@
 """The phases that ask the clients for something, in their form under differential privacy."""
 
 from strategies.phases.private import finetune, search, training
-from strategies.phases.scoring import score
-
-__all__ = ["PHASES", "score"]
 
 PHASES = {
     "train": training.train,
