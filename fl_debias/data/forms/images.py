@@ -41,6 +41,7 @@ from fl_debias.data.tables.read import mapped
 from fl_debias.data.tables.table import TEXT, Table, header_key
 
 PIXELS = "image_size pixel_range window pixels skip_unreadable"
+_UNSCALED = "Give them as files hold them, such as from 0 to 255, or as fractions from 0 to 1."
 WRITTEN = "fl_debias_image"
 
 
@@ -149,10 +150,14 @@ def _unlisted(source: Any, data: DataSettings, encoding: Json) -> Rows:
     elif getattr(source, "ndim", 0) == 3 and min(source.shape[1:]) <= 4:  # one image, in colour
         source = source[None]
     images = HeldImages(source, data)
+    # Standardised pixels fit some depth too, and would come out flat.
+    is_scaled = any(-256 < facts.low < 0 for facts in images.facts)
+    if is_scaled and not (data.pixel_range or data.window):
+        raise UserError(f"These pixels seem to be scaled already. {_UNSCALED}")
     if all(0 <= f.low <= f.high <= 1 for f in images.facts) and data.pixel_range[1:] != [1]:
         images.data = data.model_copy(update={"pixel_range": [], "window": []})  # fractions
     if problem := next(images.problems(), None):
-        raise UserError(f"{problem[1]} Give pixels from 0 to 255, or as fractions from 0 to 1.")
+        raise UserError(f"{problem[1]} {_UNSCALED}")
     return of_images(bare_table(len(images)), images, encoding)
 
 

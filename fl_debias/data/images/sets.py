@@ -87,7 +87,8 @@ class Images(Pictures):
     def found_settings(self) -> dict[str, Any]:
         sound = [facts for facts in self.facts if not facts.problem]
         side = np.quantile([f.side for f in sound] or [DEFAULT_SIZE], 0.5, method="lower")
-        found: dict[str, Any] = {"data.image_size": int(np.clip(side, 8, DEFAULT_SIZE))}
+        most = 1024 if self.data.as_held else DEFAULT_SIZE
+        found: dict[str, Any] = {"data.image_size": int(np.clip(side, 8, most))}
         found["data.parsing.volumes"] = any(facts.slices > 1 for facts in sound)
         deep = self._untagged().values()
         if not deep or self.data.pixel_range or self.data.window:
