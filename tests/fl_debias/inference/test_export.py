@@ -69,7 +69,9 @@ def test_a_table_goes_in_by_name_and_as_people_write_it(label, ignored, client):
 
 
 def test_a_program_takes_columns_by_name_and_follows_the_rule():
-    run = trained(patients()[["Age", "view", "ill"]], data={"label": "ill"})
+    run = trained(
+        patients()[["Age", "view", "ill"]], data={"label": "ill"}, decision={"sensitivity": 0.95}
+    )
     extra = {"fl_debias.json": ""}
     program = torch.export.load(run.export("model.pt2"), extra_files=extra).module()
     new = patients(200, 1)
