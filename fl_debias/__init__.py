@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from fl_debias.base.errors import RunError, UserError
     from fl_debias.base.settings import Settings
     from fl_debias.commands.api import Run, evaluate, run
+    from fl_debias.inference.newcomer import personalize
     from fl_debias.inference.predictor import Predictor
-    from fl_debias.inference.trained import load_model, personalize
+    from fl_debias.inference.trained import load_model
 
 __all__ = [
     "Algorithm",
@@ -38,6 +39,6 @@ _HOMES = dict.fromkeys(__all__, "algorithms.base") | {
     "RunError": "base.errors",
     "UserError": "base.errors",
     "load_model": "inference.trained",
-    "personalize": "inference.trained",
+    "personalize": "inference.newcomer",
 }
 __getattr__ = lazy_names(__name__, _HOMES)

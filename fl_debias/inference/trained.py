@@ -1,6 +1,5 @@
 """Use the models of a finished run."""
 
-import copy
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,21 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from bise_pruning.samples.indexed import Samples
-from bise_pruning.samples.weights import GroupWeights, count_groups
-from fl_debias.algorithms.calibration import CalibrationSettings, calibrate
-from fl_debias.base import seeds, storage
+from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean, nest
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors, section, snapshot
 from fl_debias.data.backbones.backbone import OPENED, Backbone
-from fl_debias.data.dataset import Column
 from fl_debias.data.own.labels import as_given
 from fl_debias.data.settings import DataSettings
 from fl_debias.debiasing.stages import stored_stages
@@ -30,7 +23,7 @@ from fl_debias.folders.run import Lent, RunFolder
 from fl_debias.models.build import example_inputs
 from fl_debias.models.decision import Decision
 from fl_debias.models.saved import SavedModel, checking
-from fl_debias.models.split import SplitModel, split
+from fl_debias.models.split import SplitModel
 from fl_debias.models.thresholded import logits_from
 from fl_debias.models.units import to_users_unit
 
@@ -131,41 +124,6 @@ def _own_part(folder: RunFolder, stage: str, client: str) -> tuple[Tensors, Json
             "in the run folder under its state folder."
         )
     return storage.read_tensors(file)
-
-
-def personalize(
-    model: nn.Module, inputs: Tensor, labels: Tensor, biases: ArrayLike | None = None
-) -> SplitModel:
-    """A shared model's copy for a client that joins after training: only its offset is fitted.
-
-    Give a debiased model `biases`, a value or a row of values for each input. The fit then
-    balances them within each label; otherwise it can bring the shortcut back.
-    """
-    if len(inputs) != len(labels) or len(labels) == 0:
-        raise UserError(f"There are {len(inputs)} inputs and {len(labels)} labels.")
-    if isinstance(model, SplitModel):
-        model = copy.deepcopy(model)
-    else:
-        model = split(model, inputs[:2].to(next(model.parameters(), inputs).device))
-    if labels.min() < 0 or labels.max() >= (classes := model.head.out_features):
-        raise UserError(f"Labels must be from 0 to {model.head.out_features - 1}.")
-    labels = labels.cpu()
-    balance = None if biases is None else _balance(labels, biases, classes)
-    samples = Samples(inputs.__getitem__, labels, torch.empty(len(labels), 0))
-    start = torch.zeros(model.head.in_features, device=model.device)
-    with seeds.seeded(0, "personalize"), torch.enable_grad():
-        model.absorb(calibrate(model, samples, start, CalibrationSettings(), balance))
-    return model
-
-
-def _balance(labels: Tensor, biases: ArrayLike, classes: int) -> Tensor:
-    values = np.atleast_1d(np.asarray(biases.cpu() if isinstance(biases, Tensor) else biases))
-    if len(values) != len(labels):
-        raise UserError(f"There are {len(labels)} labels and {len(values)} bias values.")
-    groups = Column.of(values.tolist())  # each combination of several biases is a value
-    codes = torch.from_numpy(groups.codes)[:, None]
-    counts = count_groups(labels, codes, (classes, len(groups.names)))
-    return GroupWeights.of_any(counts).of(labels, codes)
 
 
 def pick_stage(folder: RunFolder, stage: str | None) -> str:

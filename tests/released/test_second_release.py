@@ -11,9 +11,12 @@ import torch
 from bise_pruning import load
 from fl_debias import Predictor, UserError
 from fl_debias.base import storage
+from fl_debias.commands import runs
+from fl_debias.folders.deployment import SiteFolder
 from fl_debias.folders.run import RunFolder
 from tests.released import script
 from tests.released.test_release import HERE, command
+from tests.support.grid import SiteGrid
 from tests.support.runs import weights
 
 EXPECTED = json.loads((HERE / "126546d/expected.json").read_text())
@@ -56,6 +59,22 @@ def test_a_finished_run_is_reported_and_extended(name):
     command("resume", name, "rounds=7", "engine=inline")
     folder = RunFolder.open(Path(name))
     assert (folder.summary()["status"], folder.rounds_done()) == ("completed", 7)
+
+
+@pytest.mark.parametrize(("name", "more"), [("sites", {"rounds": 5}), ("private", {})])
+def test_real_sites_go_on_with_their_keys_state_and_ledgers(name, more, monkeypatch):
+    grid = SiteGrid({site: f"{site}.csv" for site in "abc"}, Path(name).resolve())
+    grid.folders = {site: SiteFolder(Path(name, "keys/sites", site)) for site in "abc"}
+    grid.serve()
+    monkeypatch.setattr(runs, "serving_coordinator", lambda config: None)
+    assert runs.reopen_to_resume(folder := RunFolder.open(Path(name, "run")), more)
+    summary = grid.finish(folder).summary()
+    assert (summary["status"], folder.absences()) == ("completed", {})
+    assert len(Predictor(next(Path(name, "a").glob("run-*")), client="a").predict("a.csv").labels)
+    if name == "private":
+        (account,) = Path("private/a/privacy.ledger").glob("run-*.json")
+        assert storage.read_json(account) == storage.read_json(folder.account_file)
+        assert summary["privacy"]["epsilon"] <= 8
 
 
 @pytest.mark.parametrize("writes", [3, 18])

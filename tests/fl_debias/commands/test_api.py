@@ -95,6 +95,18 @@ def test_personalize_takes_a_plain_module():
     assert module(inputs).exp()[:, 1].mean() > 0.2
 
 
+def test_personalize_takes_several_labels_or_a_number():
+    inputs, rare, biases = (
+        torch.randn(200, 5),
+        torch.arange(200) % 10 == 0,
+        torch.arange(200) // 100,
+    )
+    own = fl_debias.personalize(nn.Linear(5, 2), inputs, torch.stack([rare, ~rare], 1), biases)
+    assert own(inputs).sigmoid().mean(0).tolist() == pytest.approx([0.1, 0.9], abs=0.01)
+    own = fl_debias.personalize(nn.Linear(5, 1), inputs, days := 500 + 90 * inputs[:, 0], biases)
+    assert own(inputs).mean().item() == pytest.approx(days.mean().item(), abs=1)
+
+
 class Stuck(nn.Module):
     """Its second layer works in eval mode only."""
 
