@@ -67,4 +67,4 @@ def _balance(samples: Samples, biases: ArrayLike, outputs: int) -> Tensor:
     groups = Column.of(values.tolist())  # each combination of several biases is a value
     codes, rows = torch.from_numpy(groups.codes)[:, None], outputs * samples.labels.dim()
     counts = count_groups(samples.codes, codes, (rows, len(groups.names)))
-    return GroupWeights.of_any(counts, samples.target).of(samples.codes, codes)
+    return GroupWeights.of_any(counts, target=samples.target).of_answers(samples.codes, codes)

@@ -67,7 +67,8 @@ def test_real_sites_go_on_with_their_keys_state_and_ledgers(name, more, monkeypa
     grid.folders = {site: SiteFolder(Path(name, "keys/sites", site)) for site in "abc"}
     grid.serve()
     monkeypatch.setattr(runs, "serving_coordinator", lambda config: None)
-    assert runs.reopen_to_resume(folder := RunFolder.open(Path(name, "run")), more)
+    folder = RunFolder.open(Path(name, "run"))
+    assert runs.reopen_to_resume(folder, more)
     summary = grid.finish(folder).summary()
     assert (summary["status"], folder.absences()) == ("completed", {})
     assert len(Predictor(next(Path(name, "a").glob("run-*")), client="a").predict("a.csv").labels)
