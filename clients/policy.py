@@ -60,13 +60,13 @@ def _pretrained_in(encoding: Json) -> Iterator[str | None]:
 
 
 def _require_offered(offers: Offers, config: Config) -> None:
-    """A table's features are not named: the site's reader leaves out those not offered."""
+    """Of the columns that no setting names, the site's reader leaves out those not offered."""
     data = config.data
     labels = [] if data.label in (None, *offers.label) else str(data.label).split(",")
     named = {
         "label": [name.strip() for name in labels],
-        "features": [data.text, data.image],
-        "bias": [name for name in data.bias if name != data.client],
+        "features": [data.text, data.image, *data.features],
+        "bias": data.bias,
         "audit": data.audit,
         "group": [data.group],
         "split": [data.split],

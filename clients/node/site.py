@@ -103,8 +103,7 @@ class Site(Client):
         sizes = {self.name: self.shard.describe()["sizes"]}
         storage.write_json(home.roster_file, {"schema": asdict(shared.schema), "sizes": sizes})
         # `predict` then reads a file in this site's own coding.
-        recode = [*self.config.data.recode, *self.node.mapping.as_recode()]
-        data = self.config.data.model_copy(update={"recode": recode})
+        data = self.config.data.model_copy(update={"recode": self.node.mapping.as_recode()})
         text = to_yaml(self.config.model_copy(update={"data": data}))
         storage.write_bytes(home.config_file, text.encode())
         shared.save(home.models / stage)

@@ -178,6 +178,8 @@ audit = ["ward"]
         ({"label": "ward"}, "'ward' as label"),
         ({"label": "outcome,sex"}, "'sex' as label"),
         ({"bias": ["sex", "ward"]}, "'ward' as bias"),
+        ({"bias": ["ward"], "client": "ward"}, "'ward' as bias"),
+        ({"features": ["ward"]}, "'ward' as features"),
         ({"audit": ["PatientBirthDate"]}, "'PatientBirthDate' as audit"),
         ({"text": "ward"}, "'ward' as features"),
         ({"group": "ward"}, "'ward' as group"),
