@@ -5,6 +5,7 @@ with a run is compared with the installed code, and never run.
 """
 
 import logging
+import math
 import multiprocessing
 import multiprocessing.forkserver
 import signal
@@ -25,7 +26,7 @@ from fl_debias.launch.internals import Fleet, act_as
 
 # Libraries alone: each run imports fl-debias as it is then installed.
 PRELOADED = ["torch", "torch._dynamo", "safetensors.torch", "pydantic", "PIL.Image", "flwr.app"]
-POLL_SECONDS = 0.1  # while a run is going
+POLL_SECONDS = 0.05, 1.0  # the pause grows with the wait, since each poll costs the coordinator
 CHECK_SECONDS = 5  # between questions whether the run still is
 log = logging.getLogger("flwr")
 forks = multiprocessing.get_context("forkserver")  # this process has threads, and must not fork
@@ -76,18 +77,19 @@ class Executor:
         self.worker: Worker | None = None
 
     def run(self) -> None:
-        quiet_since = time.monotonic()
+        answered = checked = -math.inf
         while True:
             if message := self.fleet.receive():
                 started = time.monotonic()
                 if reply := self._answer(message):
                     self.fleet.send(reply, time.monotonic() - started)
-                quiet_since = time.monotonic()
-            elif self.worker and time.monotonic() - quiet_since > CHECK_SECONDS:
+                answered = checked = time.monotonic()
+            elif self.worker and time.monotonic() - checked > CHECK_SECONDS:
                 if not self.fleet.is_running(self.worker.run_id):
                     self._dismiss()
-                quiet_since = time.monotonic()
-            time.sleep(POLL_SECONDS if self.worker else 1)
+                checked = time.monotonic()
+            shortest, longest = POLL_SECONDS
+            time.sleep(min(longest, shortest + (time.monotonic() - answered) / 20))
 
     def _answer(self, message: Message) -> Message | None:
         run_id, fleet = message.metadata.run_id, self.fleet
