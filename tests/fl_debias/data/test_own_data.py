@@ -321,8 +321,8 @@ def test_waterbirds_as_it_is(tmp_path):
         13,
     )
     predictor = Predictor(folder.path, "global")
-    assert predictor.predict("birds/metadata.csv").labels == ["0", "1"] * 45
-    assert predictor.predict("birds/001.Bird/7.png").labels == ["1"]
+    assert predictor.predict("birds/metadata.csv").labels == [0, 1] * 45
+    assert predictor.predict("birds/001.Bird/7.png").labels == [1]
 
     (tmp_path / "birds/001.Bird/7.png").write_bytes(b"broken")
     with pytest.raises(UserError, match=r"metadata\.csv, line 9: Cannot read the image .*7\.png"):
@@ -345,7 +345,8 @@ def test_texts_with_a_vocabulary_of_common_training_words(tmp_path):
     moods = ["awful", "lovely"] * 100
     texts = [f"It was {mood}, said visitor{number}" for number, mood in enumerate(moods)]
     pd.DataFrame({"Review": texts, "Label": moods}).to_csv("reviews.csv", index=False)
-    folder = run(tmp_path / "run", "data.path=reviews.csv", "analysis=false", preset=None)
+    settings = "data.path=reviews.csv", "model.pretrained=false", "analysis=false"
+    folder = run(tmp_path / "run", *settings, preset=None)
     assert set(survey(folder.config()).schema.encoding["vocabulary"]) == {
         "it",
         "was",
