@@ -17,6 +17,9 @@ from bise_pruning.settings import SearchSettings
 # Shares of the search: the allowance stops falling, and the masks begin to meet it exactly.
 RAMP, SETTLED = 0.6, 0.75
 LARGEST_MOVE = 1.0  # of a logit, in a round
+# Against a transformer's first. Damage there spreads through all the layers, while a head that is
+# fitted again makes up for much of what the last ones did. No gradient shows either.
+LAST_LAYERS_PRICE = 1e5
 _SHUT = -1e-6
 
 
@@ -31,6 +34,8 @@ class Budget:
 
     def require_reachable(self) -> None:
         if not self.targets:
+            if self.settings.optimizer == "fisher":
+                raise BiseError("optimizer='fisher' needs a sparsity or a mac_sparsity.")
             return
         least = self.structure.shares(self._mask(-torch.ones(self.structure.units)))
         for measure, share in self.targets.items():
@@ -44,7 +49,9 @@ class Budget:
     def steer(self, masks: Masks, round_: int) -> None:
         """After the round's steps."""
         logits, done = masks.logits.detach().cpu(), round_ / self.settings.rounds
-        if self.targets:
+        if self.settings.optimizer == "fisher":
+            logits = self._ranked(masks.variance.cpu(), 1 - max(0, 1 - done / SETTLED) ** 2)
+        elif self.targets:
             logits = self._charged(logits, masks.variance.cpu(), round_)
         masks.logits.copy_(self.settled(logits) if done > SETTLED else logits)
 
@@ -54,11 +61,23 @@ class Budget:
             return logits
         scores = logits.detach().cpu()
         if self.targets:
-            order = scores.argsort(stable=True).argsort().float()
-            bound = _least(lambda x: self._excess(self._mask(order - x), 1) <= 0, 0, len(order))
-            scores = order - bound
+            scores = self._ranks(scores, 1)
         keep = self._mask(scores).to(logits.device)
         return torch.where(keep, logits.clamp(min=0), logits.clamp(max=_SHUT))
+
+    def _ranks(self, scores: Tensor, progress: float) -> Tensor:
+        """Counted from the worst unit that may stay."""
+        order = scores.argsort(stable=True).argsort().float()
+        bound = _least(lambda x: self._excess(self._mask(order - x), progress) <= 0, 0, len(order))
+        return order - bound
+
+    def _ranked(self, variance: Tensor, progress: float) -> Tensor:
+        """Fisher pruning (Theis et al., 2018). Its logits are so near 0 that all have one slope."""
+        costs = self._costs(torch.ones_like(variance), progress).clamp(min=1e-30)
+        if any(size.products for size in self.structure.sizes):
+            sizes = torch.tensor([group.size for group in self.structure.groups])
+            costs *= LAST_LAYERS_PRICE ** torch.linspace(0, 1, len(sizes)).repeat_interleave(sizes)
+        return 1e-3 / len(costs) * self._ranks(variance / costs, progress)
 
     def _charged(self, logits: Tensor, variance: Tensor, round_: int) -> Tensor:
         tau, ramp = self.settings.tau(round_), round_ / (RAMP * self.settings.rounds)
@@ -68,14 +87,11 @@ class Budget:
             is_random = self.settings.gates == "random"
             return torch.sigmoid(logits / tau) if is_random else (logits >= 0).float()
 
-        with torch.enable_grad():
-            gates = opened(logits).requires_grad_()
-            (costs,) = torch.autograd.grad(excess := self._excess(gates, progress), gates)
-        if excess <= 0:
+        if self._excess(opened(logits), progress) <= 0:
             return logits
         # What a cost in the loss would do to the logits, up to its weight.
         soft = torch.sigmoid(logits / tau)
-        pull = costs * (soft * (1 - soft)).clamp(min=1e-4)
+        pull = self._costs(opened(logits), progress) * (soft * (1 - soft)).clamp(min=1e-4)
         if self.settings.optimizer == "adam":
             pull /= variance.sqrt() + 1e-8
         pull /= pull.mean().clamp(min=1e-30)
@@ -84,6 +100,10 @@ class Budget:
             return logits - (10**log_price * pull).clamp(max=LARGEST_MOVE)
 
         return charged(_least(lambda x: self._excess(opened(charged(x)), progress) <= 0, -10, 6))
+
+    def _costs(self, gates: Tensor, progress: float) -> Tensor:
+        with torch.enable_grad():
+            return torch.autograd.grad(self._excess(gates.requires_grad_(), progress), gates)[0]
 
     def _excess(self, gates: Tensor, progress: float) -> Tensor:
         """Over the tightest allowance, `progress` of the way to the targets."""

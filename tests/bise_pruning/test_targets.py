@@ -1,5 +1,6 @@
 """`extract` for several labels, for a number, and with the caller's own loss."""
 
+import copy
 from functools import cache
 
 import pytest
@@ -48,16 +49,30 @@ def worst_error(task, model, unit=1):
 
 
 @pytest.mark.parametrize("task", ["labels", "number"])
-def test_pruning_and_fine_tuning_each_improve_the_worst_group(task):
+def test_pruning_and_fine_tuning_improve_the_worst_group(task):
     images, labels, tint = planted(task, 1500, 0.97, 0)
     if task == "labels":
         labels[torch.rand(labels.shape) < 0.2] = torch.nan
     data, tuning = TensorDataset(images, labels, tint), FinetuneSettings(steps=100)
     result = extract(model := trained(task), data, task=task, steps=40, finetune=tuning)
     before, pruned, tuned = (worst_error(task, m) for m in (model, result.pruned, result.model))
-    assert pruned < 0.9 * before or task == "number"
-    assert tuned < 0.9 * pruned
+    assert tuned < 0.5 * before
+    if task == "labels":  # closing gates cannot restore a number's scale
+        assert tuned < pruned < 0.9 * before
     assert result.gained
+
+
+def test_the_unit_of_a_number_changes_nothing():
+    images, labels, tint = planted("number", 200, 0.8, 0)
+
+    def answers(unit):
+        model, data = copy.deepcopy(trained("number")), TensorDataset(images, labels * unit, tint)
+        for weight in model[-1].parameters():
+            weight.data *= unit
+        tuning = FinetuneSettings(steps=5)
+        return extract(model, data, task="number", steps=2, finetune=tuning).model(images) / unit
+
+    torch.testing.assert_close(answers(2**-7), answers(2**7))
 
 
 def test_a_number_is_scored_by_its_error_in_bands_and_needs_no_bias_labels():
