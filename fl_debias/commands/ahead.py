@@ -8,13 +8,13 @@ from pathlib import Path
 
 from fl_debias.base.errors import UserError
 
-_RUNNING = "run", "resume", "prune", "compare", "evaluate"
+_RUNNING = "run", "resume", "prune", "compare"
 
 
 @contextmanager
 def head_start(words: Sequence[str]) -> Iterator[None]:
     """For a process that ends with its command, whose `words` these are."""
-    if not words or words[0] not in (*_RUNNING, "check") or "--help" in words:
+    if not words or words[0] not in (*_RUNNING, "check", "evaluate") or "--help" in words:
         yield
         return
     from fl_debias.commands.apps import APP

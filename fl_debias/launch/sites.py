@@ -45,16 +45,17 @@ def run_on_sites(app: App, folder: RunFolder, console: Console) -> None:
     link, secret = superlink.Link.of(coordinator), coordinator.secret()
     deadline = time.monotonic() + _START_UP_SECONDS
 
-    def fault() -> str | None:
+    def loss() -> str | None:
         if not coordinator.is_serving():
             return f"The coordinator stopped. {_how_to_start(coordinator)}"
-        if coordinator.secret() != secret:
-            return "The coordinator restarted."
+        return None if coordinator.secret() == secret else "The coordinator restarted."
+
+    def fault() -> str | None:
         if folder.summary()["status"] != "starting":
             turn.close()
         elif time.monotonic() > deadline:
             return "The run's server did not start in time."
-        return end_of(host, "The run's server")
+        return loss() or end_of(host, "The run's server")
 
     with watching(folder, console) as refresh:
         with ProcessTree(folder.log_file) as tree, ExitStack() as turn:
@@ -64,7 +65,7 @@ def run_on_sites(app: App, folder: RunFolder, console: Console) -> None:
             turn.enter_context(FileLock(coordinator.path / ".submission.lock"))
             answer = tree.output([*app.run_command(tree.scratch, folder.path), "--format=json"])
             if '"run-id"' not in answer:
-                raise RunError(fault() or f"The coordinator did not take the run: {answer}")
+                raise RunError(loss() or f"The coordinator did not take the run: {answer}")
             run_id = str(json.loads(answer)["run-id"])
             storage.write_bytes(tree.scratch / RUN_FILE, run_id.encode(), durable=False)
             try:
@@ -73,6 +74,8 @@ def run_on_sites(app: App, folder: RunFolder, console: Console) -> None:
                 host.terminate()  # it tells the coordinator, and the sites drop their work
                 with suppress(subprocess.TimeoutExpired):
                     host.wait(3)
+        if folder.summary()["status"] == "failed" and (cause := loss()):
+            folder.set_status("failed", cause)  # its server saw only a broken connection
         raise_unless_complete(folder, found)
 
 
