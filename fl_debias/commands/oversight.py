@@ -77,10 +77,10 @@ def _contents(messages: Sequence[Json]) -> Iterator[str]:
             numbers[f"with noise, {how}" if message.get("noise") else how] += sent["numbers"]
     yield from (f"{count:,} numbers, {how}." for how, count in numbers.items())
     answers = (m.get("with", m["sent"]) for m in messages)
-    for answer in _distinct(a for own in answers if isinstance(own, list) for a in own):
-        yield "The coordinator can read:"
-        for key, value in flatten(json.loads(answer)):
-            yield f"  {key}: {_KEY.sub('(a key)', json.dumps(value, ensure_ascii=False))}"
+    facts = (flatten(answer) for own in answers if isinstance(own, list) for answer in own)
+    lines = (f"  {k}: {json.dumps(v, ensure_ascii=False)}" for own in facts for k, v in own)
+    if readable := dict.fromkeys(_KEY.sub("(a key)", line) for line in lines):
+        yield from ("The coordinator can read:", *readable)
 
 
 def _settings(settings: Json) -> Iterator[str]:

@@ -37,6 +37,7 @@ BRIEF = (
     *(*QUICK, "clients=4", "rounds=4"),
     *("bise.steps=2", "bise.probe_epochs=0", "bise.finetune.rounds=1"),
 )
+MARK = "zqxjkvw"
 REHEARSAL = "parts/experiment.yaml"
 PLAIN_TRAINING = "data.label=outcome", "rounds=1", "bise.enabled=false"
 
@@ -116,13 +117,13 @@ def test_status_names_the_sites_and_nobody_else_gets_in(deployment):
 
 
 def marked_table(site, rows=240):
-    """Every value with `zq` in it points to a person, and `zq{site}` says at which site."""
+    """Every marked value points to a person, and says at which site."""
     rng, at = np.random.default_rng(int(site)), np.arange(rows)
     person, is_sick = at // 3, rng.random(rows) < 0.4
-    words = [f"zq{site}{''.join(chr(97 + int(d)) for d in str(own))}" for own in person]
+    words = [f"{MARK}{site}{''.join(chr(97 + int(d)) for d in str(own))}" for own in person]
 
     def rarely(common, mark):
-        return np.where(person == 7, f"zq{site}{mark}", common)
+        return np.where(person == 7, f"{MARK}{site}{mark}", common)
 
     return pd.DataFrame(
         {
@@ -157,7 +158,7 @@ def as_images(table, folder):
 
 @pytest.mark.parametrize("form", [as_table, as_texts, as_images])
 def test_by_default_no_value_that_points_to_a_person_leaves_a_site(deployment, form):
-    data = {site: Path(f"zq{site}folder", f"zq{site}file.csv") for site in SITES}
+    data = {site: Path(f"{MARK}{site}folder", f"{MARK}{site}file.csv") for site in SITES}
     for site, path in data.items():
         path.parent.mkdir()
         table, settings = form(marked_table(site), path.parent)
@@ -169,8 +170,7 @@ def test_by_default_no_value_that_points_to_a_person_leaves_a_site(deployment, f
     def marks(*places):
         files = [own for place in places for own in (place, *place.rglob("*")) if own.is_file()]
         text = b"".join(os.fsencode(own.name) + own.read_bytes() for own in files)
-        words = b"ward", b"sex", b"town", b"f", *(bytes([letter]) * 2 for letter in b"bcde")
-        return {s for s in SITES if any(f"zq{s}".encode() + word in text.lower() for word in words)}
+        return {site for site in SITES if f"{MARK}{site}".encode() in text.lower()}
 
     services = {host: own.log for host, own in deployment.services.items()}
     assert marks(folder.path, command.log, deployment.root / "federation") == set()
@@ -178,7 +178,7 @@ def test_by_default_no_value_that_points_to_a_person_leaves_a_site(deployment, f
     for site in SITES:
         assert marks(deployment.folder(site), services[site]) == {site}
         logged = list(SiteFolder(deployment.folder(site)).node().logged())
-        assert f"zq{site}" not in json.dumps([own.get("sent") for own in logged]).lower()
+        assert MARK not in json.dumps(logged).lower()  # it holds all that is not masked
         numbers = [own["sent"] for own in logged if isinstance(own.get("sent"), dict)]
         assert {own["masked"] for own in numbers} == {True}
 
