@@ -10,7 +10,7 @@ from fl_debias.debiasing.stages import GIVEN, STAGES
 from fl_debias.folders.run import RunFolder
 from fl_debias.report.cautions import missed_at_clients
 from fl_debias.report.page import Section, checksum, write_page
-from fl_debias.report.tables import MODELS, figure_rows, listed
+from fl_debias.report.tables import MODELS, figure_rows, fitting_measure, listed
 from fl_debias.scores.results import StageResult
 from fl_debias.tasks.base import Task
 
@@ -32,7 +32,7 @@ def write_own_report(home: RunFolder, name: str, schema: Schema, data: Path | No
         "rows "
         "alone. The shared model is the same for every site, and the own model is adapted to this "
         f"one. By default, `predict` and `export` use the {STAGES[used].title} stage.",
-        *_worth_it(models[used], task),
+        *_worth_it(models[used], task, results[used].decision),
     ]
     warnings, table = (
         missed_at_clients(results, used, task),
@@ -56,8 +56,8 @@ def write_own_report(home: RunFolder, name: str, schema: Schema, data: Path | No
     write_page(home.report_file, f"fl-debias: {home.path.name}", f"Site {name}", sections)
 
 
-def _worth_it(models: Json, task: Task) -> Iterator[str]:
-    measure = task.measures[key := task.goals["accuracy"]]
+def _worth_it(models: Json, task: Task, decision: Json) -> Iterator[str]:
+    key, measure = fitting_measure(type(task), decision)
     if "alone" in models:
         shared, own, alone = (measure.show(models[name][key]) for name in MODELS)
         yield (

@@ -1,9 +1,8 @@
 """Score the shared model and this client's own, as sums."""
 
 import logging
-import math
-from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from fl_debias.data.dataset import Shard, Split
 from fl_debias.debiasing.stages import MOVED, STAGES
 from fl_debias.models.decision import Decision
 from fl_debias.models.saved import SavedModel
+from fl_debias.models.split import SplitModel
 from fl_debias.protocol.envelopes import unpack
 from fl_debias.protocol.scoring import (
     OWN,
@@ -69,15 +69,15 @@ def score(client: Client, request: Score) -> Tensors:
     # A client's own model depends on all its training rows. None of that leaves, nor may an error.
     schema, model = client.run.schema, own.shared_model(client, request)
     test = outputs_of(model, client.whole.data.test)
-    answers = _of_shared(client.whole, request, own.Held(model, torch.zeros(())), test)
+    answers = _of_shared(client.whole, request, model, test)
     try:
-        _answer_and_keep(client.whole, Score(**vars(request) | {"noise": 0}))
+        _answer_and_keep(client.whole, replace(request, noise=0))
     except RunError:  # of the disk
         raise
     except Exception:
         logging.getLogger("flwr.fl_debias").exception("This client's own model could not be made")
     _keep_answers(client, request.stage, answers)
-    sums = dict(_shared_sums(client, _in_sum(client, answers), is_bounded=True))
+    sums = _shared_sums(client, _in_sum(client, answers), is_bounded=True)
     return {part: sums[part] / request.unit(schema, part) for part in request.parts(schema)}
 
 
@@ -110,7 +110,7 @@ def _answer_and_keep(client: Client, request: Score) -> Tensors:
     held, has_shared = own.models(client, request, private), config.algorithm.kind.has_global_model
     shared = held["shared"] if has_shared else held.pop("shared")
     outputs, decisions = own.test_outputs(client, held), {}
-    answers = _of_shared(client, request, shared, outputs["shared"]) if has_shared else {}
+    answers = _of_shared(client, request, shared.model, outputs["shared"]) if has_shared else {}
     for name in filter(held.__contains__, OWN):
         decisions[name] = own.decision(client, request, held[name], shared.model)
         answers |= _decided(Decision(schema, decisions[name]), name, outputs[name], biases)
@@ -134,9 +134,9 @@ def _answer_and_keep(client: Client, request: Score) -> Tensors:
     return answers
 
 
-def _of_shared(client: Client, request: Score, shared: own.Held, test: Tensor) -> Tensors:
+def _of_shared(client: Client, request: Score, shared: SplitModel, test: Tensor) -> Tensors:
     decision, rows = Decision(client.run.schema, request.decision), client.data.validation
-    validation = {"validation": decision.decided(outputs_of(shared.model, rows), rows.biases)}
+    validation = {"validation": decision.decided(outputs_of(shared, rows), rows.biases)}
     return validation | _decided(decision, "shared", test, client.data.test.biases)
 
 
@@ -148,13 +148,12 @@ def _decided(decision: Decision, model: str, outputs: Tensor, biases: Tensor) ->
 def _sums(client: Client, request: Score, answers: Tensors) -> Tensors:
     schema, test, answers = client.run.schema, client.data.test, _in_sum(client, answers)
     task, codes, layout = schema.task, schema.group_shape[:1], request.parts(schema)
-    sums = dict(_shared_sums(client, answers)) if "shared" in answers else {}
+    sums = _shared_sums(client, answers) if "shared" in answers else {}
     for name in filter(answers.__contains__, OWN):
         sums |= _scoped(name, tally(task, answers[name], test.labels, test.biases[:, :0], codes))
         scores, truths = answers[f"scores/{name}"], task.truths(test.labels)
-        sums[f"chances/{name}"] = binary.sum_chances(scores, truths, binary.everyone(len(test)), 1)[
-            0
-        ]
+        chances = binary.sum_chances(scores, truths, binary.everyone(len(test)), 1)
+        sums[f"chances/{name}"] = chances[0]
     personal, usual = _hits(answers["own"], test), task.offsets(_training_rows(client) + 0.5)
     steps = round(SPREAD_STEPS * int(personal[0]) / max(len(test), 1))
     by_code = [
@@ -176,28 +175,20 @@ def _sums(client: Client, request: Score, answers: Tensors) -> Tensors:
     return {name: sums.get(name, nothing) for name, nothing in layout.items()}
 
 
-def _shared_sums(
-    client: Client, answers: Tensors, is_bounded: bool = False
-) -> Iterator[tuple[str, Tensor]]:
-    schema, data = client.run.schema, client.data
-
-    def count(outputs: Tensor, samples: Samples, values: Tensor, shape: list[int]) -> Tensors:
-        whole = schema.group_shape[0], *shape
-        return tally(schema.task, outputs, samples.labels, values, whole, is_bounded)
-
-    for scope, name in (("test", "shared"), ("validation", "validation")):
-        rows = getattr(data, scope)
-        yield from _scoped(
-            scope, count(answers[name], rows, rows.biases, [*schema.group_shape[1:]])
-        ).items()
+def _shared_sums(client: Client, answers: Tensors, is_bounded: bool = False) -> Tensors:
+    schema, test, validation = client.run.schema, client.data.test, client.data.validation
+    count, groups = partial(tally, schema.task, is_bounded=is_bounded), schema.group_shape
+    sums = _scoped("test", count(answers["shared"], test.labels, test.biases, groups))
+    found = count(answers["validation"], validation.labels, validation.biases, groups)
+    sums |= _scoped("validation", found)
     values, tables = _attributes(client), []
     for names, shape in audited(schema).items():
-        found = count(answers["shared"], data.test, torch.cat([values[k] for k in names], 1), shape)
-        tables.append(
-            {k: t.reshape(*t.shape[: -len(shape)], math.prod(shape)) for k, t in found.items()}
-        )
+        columns = torch.cat([values[name] for name in names], 1)
+        found = count(answers["shared"], test.labels, columns, [groups[0], *shape])
+        tables.append({prefix: table.flatten(-len(shape)) for prefix, table in found.items()})
     for prefix in tables[0] if tables else ():
-        yield f"{prefix}audited", torch.cat([table[prefix] for table in tables], -1)
+        sums[f"{prefix}audited"] = torch.cat([table[prefix] for table in tables], -1)
+    return sums
 
 
 def _scoped(scope: str, sums: Tensors) -> Tensors:
@@ -224,7 +215,8 @@ def _figures(client: Client, counts: Tensors, answers: Tensors) -> Figures:
         sums = named_sums(task, counts, scope)
         sums = {key: table.reshape(len(table), -1).sum(1) for key, table in sums.items()}
         figures = binary.exact_figures(answers[f"scores/{name}"], truths) | task.figures(sums)
-        models[name] = {key: figures[key] for key in task.measures if key in figures}
+        same = () if task.is_yes_or_no else ("predicted_rate", "observed_rate")  # for every model
+        models[name] = {k: figures[k] for k in task.measures if k in figures and k not in same}
         by_code[name] = sums["hits"].tolist(), sums["rows"].tolist()
     hits, rows = by_code.get("shared", ([], []))
     listed = (by_code, training.tolist()) if len(training) <= _MOST_CODES else ({}, [])

@@ -107,5 +107,5 @@ def _groups(results: dict[str, StageResult], scorer: Scorer) -> Section:
             f" These are the {_MOST_GROUPS} of {len(present):,} that the first model serves worst."
         )
     tiny = int(((totals > 0) & (totals < TINY_GROUP)).sum())
-    warning = f"{tiny:,} groups have under {TINY_GROUP} test rows, so their figures are rough."
+    warning = f"Groups with under {TINY_GROUP} test rows, whose figures are rough: {tiny:,}."
     return Section("Groups", [text], [warning] if tiny else [], table=rows)

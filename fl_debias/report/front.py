@@ -25,7 +25,7 @@ from fl_debias.report.tables import (
     used_stage,
     with_interval,
 )
-from fl_debias.report.verdict import limits, outcome
+from fl_debias.report.verdict import limits, outcome, reasons
 
 _MEANINGS = {
     "auc": "how often a positive row is ranked above a negative one; 0.5 is chance, and 1 perfect",
@@ -80,6 +80,8 @@ def front_page(folder: RunFolder, summary: Summary, scorer: Scorer) -> Iterator[
         if used["by_bias"] or "by_audit" in used:
             terms = [TERMS.partition(" F1")[0]] * task.is_yes_or_no
             yield Section("For whom", terms, table=by_attribute(summary, {"": used}, detail))
+    if why := reasons(summary):
+        yield Section("Why this model", why)
     yield from _suspects(summary["suspects"])
     yield Section("Limits", [*limits(summary), _GENERAL_LIMIT], _data_warnings(folder))
     simulated = "The clients were simulated on one machine, which held all the data."
@@ -114,11 +116,14 @@ def _facts(folder: RunFolder, summary: Summary, scorer: Scorer) -> Rows:
     rows = f"{test:,} rows, all for testing" if config.data.all_test else rows
     counts = scorer.training.reshape(len(scorer.training), -1).sum(1)
     shares = [float(n / own.sum()) for own in schema.task.tables(counts) for n in own]
-    labels = [f"{k} {percent(own)}" for k, own in zip(schema.task.code_names, shares, strict=True)]
+    labels = [
+        f"'{k}' ({percent(own)})" for k, own in zip(schema.task.code_names, shares, strict=True)
+    ]
     weights = folder.models / f"{name}.safetensors"
     made = datetime.datetime.fromtimestamp(weights.stat().st_mtime, datetime.UTC)
+    column = f"{config.data.label}, as " * bool(config.data.label and schema.task.reads == "names")
     facts = {
-        "It predicts": schema.task.purpose,
+        "It predicts": column + schema.task.purpose,
         "Its answer": summary["stages"][name]["decision"]["text"],
         "Its inputs": _inputs(schema.encoding),
         "Data": config.data.name
@@ -127,7 +132,7 @@ def _facts(folder: RunFolder, summary: Summary, scorer: Scorer) -> Rows:
         "Cohort": "about " * is_noisy(summary)
         + f"{rows}, at {len(sizes):,} clients: {listed(list(sizes))}",
         "Labels": listed(labels, 30),
-        "Kept from it as a bias": listed([*schema.biases, *["the site"] * schema.by_site])
+        "Debiased on": listed([*schema.biases, *["the site"] * schema.by_site])
         * (len(summary["stages"]) > 1),
         "Stage": STAGES[name].title,
         "Made": f"{made:%Y-%m-%d %H:%M} UTC, with seed {config.seed}",

@@ -63,15 +63,9 @@ def group_sections(
         yield Section(
             "By group", [TERMS] * task.is_yes_or_no, table=by_attribute(summary, shown, ())
         )
-    if rows := by_answer(summary, used):
-        yield Section(f"By {rows[0][0]}", [f"The {STAGES[name].title} model."], table=rows)
-    for label, own in (
-        used.get("by_label", {}).items() if used.get("by_bias") or "by_audit" in used else ()
-    ):
-        for kind in filter(used.__contains__, ("by_bias", "by_audit")):
-            own = own | {kind: _of_label(used[kind], label)}
-        own["rows"] = sum(own["rows_by_class"])
-        yield Section(f"'{label}' by group", table=by_attribute(summary, {"": own}))
+    for label, own in used.get("by_label", {}).items():
+        parts = {k: _of_label(used[k], label) for k in ("by_bias", "by_audit") if k in used}
+        yield Section(f"The label '{label}'", table=by_attribute(summary, {"": own | parts}, ()))
     if "confusion" in used:
         counts = np.array(used["confusion"])
         chart = charts.confusion(counts, task.names)
@@ -100,10 +94,7 @@ def group_sections(
 
 def _of_label(attributes: Json, label: str) -> Json:
     return {
-        name: {
-            value: (one := own["by_label"][label]) | {"rows": sum(one["rows_by_class"])}
-            for value, own in values.items()
-        }
+        name: {value: own["by_label"][label] for value, own in values.items()}
         for name, values in attributes.items()
     }
 

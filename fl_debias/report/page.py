@@ -40,7 +40,13 @@ _TEMPLATE = """\
             grid-template-columns: repeat(auto-fill, minmax(min(23rem, 100%), 1fr)) }
   img { width: 100% }
   pre { background: #f4f6f8; padding: .75rem; overflow-x: auto; font-size: .85rem }
+  @media screen and (max-width: 36rem) {
+    table { font-size: .9rem } .prose thead { display: none }
+    .prose tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #e6eaef }
+    .prose td { border: 0 } .prose td:first-child { font-weight: 600 }
+  }
   @media print {
+    h2 + p { break-after: avoid } .prose td { padding-right: .8rem }
     body { font-size: 9.5pt; line-height: 1.35; padding: 0 }
     h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1em; break-after: avoid }
     .lead { font-size: 1.2em } .page { break-before: page } .scroll { overflow: visible }

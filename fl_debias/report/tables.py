@@ -75,6 +75,13 @@ def measure_of(task: type[Task], key: str, bias: str | None = None) -> Measure:
     return Measure(f"{GAPS[key]} gap by {bias}") if bias else task.measures[key]
 
 
+def fitting_measure(task: type[Task], decision: Json) -> tuple[str, Measure]:
+    """For own models. Overall accuracy would wrong a rule that is meant to find a rare class."""
+    if decision.get("rule", "model") in ("model", "likeliest", "accuracy"):
+        return task.goals["accuracy"], task.measures[task.goals["accuracy"]]
+    return task.goals["balanced"], Measure("mean accuracy by class")
+
+
 def percent(fraction: float | None) -> str:
     return Measure("").show(fraction)
 

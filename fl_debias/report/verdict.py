@@ -11,6 +11,7 @@ from fl_debias.report.figures import FEWEST_JUDGED
 from fl_debias.report.privacy import is_noisy, privacy_statement
 from fl_debias.report.tables import (
     Summary,
+    fitting_measure,
     listed,
     measure_of,
     percent,
@@ -22,11 +23,11 @@ from fl_debias.report.worth import SITE
 
 _FINDINGS = {"better": "Better", "worse": "Worse", "unclear": "No clear change"}
 _TRUSTED_ROWS = 30
-_WORTH_SAYING = 0.005  # of AUC
+_WORTH_SAYING, _GREAT_LOSS = 0.005, 0.1  # of AUC
 _REASONS = {
-    "earned": "It clearly beat the global model on validation data",
-    "cross-fitted": "Validation data alone could not tell it from the global model",
-    "none-earned": "No later stage was shown to beat it",
+    "earned": "This stage clearly beat the global model on validation data",
+    "cross-fitted": "Validation data alone could not tell this stage from the global model",
+    "none-earned": "No later stage was shown to beat the global model",
     "last-sound": (
         "The data cannot rank the stages, so the last one that did not break down is taken"
     ),
@@ -37,26 +38,26 @@ _REASONS = {
 
 def verdict(summary: Summary) -> list[str]:
     """Paragraphs. The first is the headline."""
-    return [
-        *outcome(summary),
-        *limits(summary),
-        *[privacy_statement(summary)] * ("privacy" in summary),
-    ]
+    privacy = [privacy_statement(summary)] * ("privacy" in summary)
+    return [*outcome(summary), *reasons(summary), *limits(summary), *privacy]
 
 
 def outcome(summary: Summary) -> list[str]:
-    stages, name = summary["stages"], used_stage(summary)
     paragraphs = [_headline(summary), " ".join(_quality(summary)), _own_models(summary)]
     if taken := summary.get("taken_as_bias"):
-        paragraphs.append(
-            f"No bias was named. The run found a shortcut, and took it as the bias: {taken}."
-        )
+        paragraphs.append(f"The run found a shortcut, and took it as the bias: {taken}.")
     elif found := [own["attribute"] for own in summary["suspects"]]:
         paragraphs.append(f"The model may lean on a shortcut. The suspects are {listed(found, 5)}.")
-    if len(stages) > 1:
-        paragraphs += [" ".join(_reason(summary)), *_on_test(summary), " ".join(_costs(summary))]
-    if held_out := stages[name].get("held_out"):
+    if held_out := _used(summary).get("held_out"):
         paragraphs.append(_held_out(summary, held_out))
+    return list(filter(None, paragraphs))
+
+
+def reasons(summary: Summary) -> list[str]:
+    """Why this stage, and what it gained and cost."""
+    if len(summary["stages"]) == 1:
+        return []
+    paragraphs = " ".join(_reason(summary)), *_on_test(summary), " ".join(_costs(summary))
     return list(filter(None, paragraphs))
 
 
@@ -93,6 +94,12 @@ def _headline(summary: Summary) -> str:
         is_beaten = any(used.get(key) is not None and own[key] >= used[key] for key in own)
         if is_beaten and not (adds and name != SITE):
             return f"Take care with the {title} model: {name} alone predicts the label as well."
+    first = next(iter(summary["stages"].values()))
+    if used["auc"] is not None and used["auc"] < (first["auc"] or 0) - _GREAT_LOSS:
+        return (
+            f"Use the {title} model only if the bias must not count: its AUC is {used['auc']:.3f}, "
+            f"and the global model's {first['auc']:.3f}."
+        )
     if "rows" not in used:
         return "Use each client's own model: this algorithm has no shared one."
     if used_stage(summary) == GIVEN.name:
@@ -134,15 +141,17 @@ def _figures(summary: Summary, scores: Json, ranking: str | None = None) -> str:
 
 
 def _own_models(summary: Summary) -> str:
-    used, task = _used(summary), task_of(summary)
-    measure = task.measures[key := task.goals["accuracy"]]
-    if used.get(f"personalized_{key}") is None or used_stage(summary) == GIVEN.name:
+    used, task, first = _used(summary), task_of(summary), next(iter(summary["stages"].values()))
+    key, measure = fitting_measure(task, first["decision"])
+    own = used.get("personalized", {}).get(key, used.get(f"personalized_{key}"))
+    if own is None or used_stage(summary) == GIVEN.name:
         return ""
-    others = {"training alone": used.get(f"alone_{key}")}
-    others["always answering a client's commonest label"] = summary["commonest_label_accuracy"]
+    others = {"training alone": used.get("alone", {}).get(key)}
+    if key == "accuracy":
+        others["always answering a client's commonest label"] = summary["commonest_label_accuracy"]
     beside = [f"{measure.show(own)} for {name}" for name, own in others.items() if own is not None]
-    own = f"Clients' own models have {measure.title} {measure.show(used[f'personalized_{key}'])}"
-    return f"{own}, beside {listed(beside)}." if beside else f"{own}."
+    text = f"Clients' own models have {measure.title} {measure.show(own)}"
+    return f"{text}, beside {listed(beside)}." if beside else f"{text}."
 
 
 def _reason(summary: Summary) -> Iterator[str]:

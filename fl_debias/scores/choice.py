@@ -123,6 +123,9 @@ def choose(
         close = [name for name in names if scores[name] > scores[top] - gains[name].error]
         return close[-1] if is_blind else top
 
+    # Giving up its ranking for no more than guessing gets is no gain.
+    guessing = 1 / len(task.tables(torch.empty(len(task.code_names)))[0])
+    gains = {k: own for k, own in gains.items() if k not in blunt or own.after > guessing}
     if earned := [name for name, own in gains.items() if own.size >= _CLEAR]:
         return choice | {"stage": best(earned), "rule": "earned"}
     sound = [

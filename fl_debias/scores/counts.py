@@ -14,7 +14,7 @@ from fl_debias.data.dataset import Schema
 from fl_debias.tasks.base import Task, over_groups
 
 _MOST_IN_A_PAIR = 400
-_MOST_HISTOGRAMS = 1024
+_MOST_HISTOGRAMS = 64, 1024  # of many classes, and of yes-or-no questions
 
 
 def count_hits(predictions: Tensor, samples: Samples, shape: tuple[int, ...]) -> Tensor:
@@ -94,7 +94,7 @@ def ranked(schema: Schema) -> dict[str, list[str]]:
     """The attributes for whose values there is an AUC."""
     task, every = schema.task, attributes(schema)
     histograms = len(task.questions) * sum(map(len, every.values()))
-    return every if task.is_yes_or_no and histograms <= _MOST_HISTOGRAMS else {}
+    return every if 0 < histograms <= _MOST_HISTOGRAMS[task.is_yes_or_no] else {}
 
 
 def accuracy(hits: Tensor | None) -> float | None:

@@ -30,7 +30,9 @@ class LabelsTask(Task, Labels):
         """Each label's, and their means."""
         tables = zip(self.tables(sums["hits"]), self.tables(sums["rows"]), strict=True)
         each = [
-            dict(zip(Task.measures, over_groups(*own), strict=True)) | yes_or_no(*own)
+            dict(zip(Task.measures, over_groups(*own), strict=True))
+            | yes_or_no(*own)
+            | {"rows": int(own[1].sum())}
             for own in tables
         ]
         means = {key: mean(own[key] for own in each) for key in self.measures if key in each[0]}

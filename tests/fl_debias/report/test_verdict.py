@@ -10,7 +10,10 @@ from fairlearn import metrics as fair
 from sklearn import metrics
 
 import fl_debias
+from clients.node.report import write_own_report
+from fl_debias.base import storage
 from fl_debias.data.dataset import Schema
+from fl_debias.folders.run import RunFolder
 from fl_debias.report.cautions import missed_at_clients
 from fl_debias.report.figures import Scorer
 from fl_debias.report.verdict import verdict
@@ -218,6 +221,22 @@ def test_a_number_gets_scikit_learns_figures_for_each_bias_value():
         )
     assert run.summary["usable"]
     assert own["worst_group_mae"] > own["mae"]
+
+
+def test_a_sites_own_report_has_its_three_models_its_notes_and_its_examples(biased, tmp_path):
+    home, stored = RunFolder(tmp_path), RunFolder.open(biased.path)
+    home.write_result("global", stored.result("global"))
+    storage.write_json(home.notes_file, {"notes": ["Two cells of <weight> are empty."]})
+    storage.write_json(home.clients / "north" / "clusters.json", {"cluster 1": [4, 0]})
+    write_own_report(home, "north", Scorer.of(stored).schema)
+    page, models = (
+        home.report_file.read_text(),
+        stored.result("global")["clients"]["north"]["models"],
+    )
+    shared, own, alone = (f"{models[k]['accuracy']:.1%}" for k in ("shared", "own", "alone"))
+    assert f"is {alone}. The shared model has {shared}, and this site&#39;s own has {own}" in page
+    assert "Two cells of &lt;weight&gt; are empty." in page
+    assert "<td>cluster 1</td><td>5 and 1</td>" in page
 
 
 def test_a_model_that_calls_all_the_healthy_sick_is_named():

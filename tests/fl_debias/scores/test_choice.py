@@ -72,6 +72,12 @@ def test_a_stage_that_lost_its_ranking_needs_clear_evidence():
     )
 
 
+def test_a_stage_that_gives_up_its_ranking_for_the_toss_of_a_coin_earns_nothing():
+    evidence = against([370, 4], [380, 40], tuned=[230, 20])
+    assert choose("first", evidence, TASK, "worst-group", None)["stage"] == "tuned"
+    assert choose("first", evidence, TASK, "worst-group", None, (), ["tuned"])["stage"] == "first"
+
+
 def test_without_validation_data_the_last_stage_is_taken():
     empty = {name: 0 * own for name, own in FEW.items()}
     assert choose("first", empty, TASK, "accuracy", None)["stage"] == "tuned"
