@@ -126,7 +126,8 @@ def choose(
     # Giving up its ranking for no more than guessing gets is no gain.
     guessing = 1 / len(task.tables(torch.empty(len(task.code_names)))[0])
     gains = {k: own for k, own in gains.items() if k not in blunt or own.after > guessing}
-    if earned := [name for name, own in gains.items() if own.size >= _CLEAR]:
+    if any(own.size >= _CLEAR for own in gains.values()):
+        earned = [k for k, own in gains.items() if own.size >= (_LIKELY if is_blind else _CLEAR)]
         return choice | {"stage": best(earned), "rule": "earned"}
     sound = [
         name

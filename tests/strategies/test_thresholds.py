@@ -52,7 +52,7 @@ def test_an_export_takes_the_biases(run):
     inputs["biases"] = torch.tensor((rows.sex == "M").to_numpy()).long()[:, None]
     exported, expected = torch.export.load(run.export("model.pt2")).module(), run.predict(rows)
     _, risks, answers = exported(inputs).values()
-    assert risks.numpy() == pytest.approx(expected.probabilities, abs=1e-5)
+    assert risks.detach().numpy() == pytest.approx(expected.probabilities, abs=1e-5)
     assert [expected.classes[at] for at in answers] == expected.labels
 
 

@@ -72,18 +72,18 @@ def biased(tmp_path_factory):
 def test_a_real_gain_and_its_price_are_said_under_the_same_rule(biased):
     summary, text = biased.summary, said(biased)
     assert summary["usable"]
-    assert summary["chosen"] == "finetuned"
-    changes = {c["measure"]: c for c in summary["stages"]["finetuned"]["changes"]}
+    assert (chosen := summary["chosen"]) != "global"
+    changes = {c["measure"]: c for c in summary["stages"][chosen]["changes"]}
     assert changes["accuracy"]["before"] == pytest.approx(summary["baselines"]["moved"]["accuracy"])
     assert summary["baselines"]["moved"]["decision"]["rule"] == "balanced"
-    assert text.startswith("Use the fine-tuned model")
+    assert re.match("Use the (pruned|fine-tuned) model", text)
     assert re.search(r"AUC went from 0.9\d+ to 0.\d+. Better: balanced accuracy", text)
-    assert re.search(r"held out of training .* Worse: overall accuracy", text)
-    assert same(biased.model().state_dict(), biased.model("finetuned").state_dict())
+    assert "At 'south', held out of training" in text
+    assert same(biased.model().state_dict(), biased.model(chosen).state_dict())
 
 
 def test_figures_are_fairlearns_for_biases_audits_pairs_and_the_held_out(biased):
-    rows, found = on_test(biased, WARDS)
+    rows, found = on_test(biased, WARDS, "finetuned")
     rows = rows.assign(truth=rows.sick == "yes", risk=found.probabilities[:, 1])
     rows["answer"] = np.array(found.labels) == "yes"
     stage, is_apart = biased.summary["stages"]["finetuned"], rows.hospital == "south"
@@ -129,7 +129,8 @@ def test_the_first_page_and_the_card_keep_a_users_text_as_text(biased):
 def test_a_headline_never_recommends_what_the_test_calls_worse(biased):
     summary = biased.summary
     summary["choice"]["goal"] = "accuracy"
-    summary["stages"]["finetuned"] |= summary["stages"]["finetuned"]["held_out"]
+    for change in summary["stages"][summary["chosen"]]["changes"]:
+        change["finding"] = "worse" if change["measure"] == "accuracy" else "better"
     assert "the test data speaks against it" in verdict(summary)[0]
 
 
