@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bise_pruning.graph.surgery import cut
 from bise_pruning.samples.indexed import Samples
 from bise_pruning.samples.weights import GroupWeights
 from clients.node.client import Client
 from clients.phases.groups import Groups
+from clients.phases.thresholds import outputs_of
 from fl_debias.base.tensors import Tensors
+from fl_debias.models.decision import Decision
+from fl_debias.models.thresholded import restored
 from fl_debias.protocol.crossfit import MODELS, FeatureMoments, LeaveOneOut
 from fl_debias.scores.binary import everyone
 from fl_debias.scores.choice import terms
@@ -50,7 +54,15 @@ def leave_one_out(client: Client, request: LeaveOneOut) -> Tensors:
             unseen = (features @ request.heads[model] - pull * targets) / (1 - pull).clamp(min=1e-6)
             yield unseen.movedim(0, 1).flatten(1).float()
 
-    old, new = (torch.cat(list(outputs(model))) for model in MODELS)
+    def as_it_is(model: str) -> Tensor:
+        plan, train = {} if model == MODELS[0] else request.plan, client.data.train
+        network = restored(
+            cut(client.run.skeleton, plan).placed(client.run.device), getattr(request, model)
+        )
+        decision = Decision(client.run.schema, request.decisions[model])
+        return decision.decided(outputs_of(network, train), train.biases)
+
+    old, new = (torch.cat([*outputs(k)]) if request.heads else as_it_is(k) for k in MODELS)
     return {"evidence": evidence(client, request.counts, "train", old, new, request.weighs)}
 
 

@@ -2,6 +2,7 @@
 
 A least-squares head is fitted on the global model's features, and one that balances the groups on
 a later stage's. Each row is then predicted as if it had been left out, which takes no second fit.
+Models with few features for their rows can hardly have overfitted, and are tried as they are.
 """
 
 import math
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bise_pruning.graph.structure import Plan
+from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.releases import Release
@@ -52,10 +54,11 @@ class FeatureMoments(_TwoModels):
 
 @dataclass(frozen=True, kw_only=True)
 class LeaveOneOut(_TwoModels):
-    """How often two simple models are right on training rows that they were fitted without."""
+    """How often two models are right on the training rows, by group."""
 
-    heads: Tensors  # by model
+    heads: Tensors  # by model; with none, the models themselves are tried under their decisions
     inverses: Tensors
+    decisions: dict[str, Json]
     weighs: tuple[int, ...]
 
     def parts(self, schema: Schema) -> Tensors:

@@ -166,10 +166,7 @@ def _reason(summary: Summary) -> Iterator[str]:
     yield f"{_REASONS[choice['rule']]}: {measure.title} there was {listed(figures)}."
     if more := choice.get("more"):
         before, after = map(measure.show, more)
-        yield (
-            "So simple models were tried on training rows that they had not seen. Debiasing took "
-            f"them from {before} to {after}."
-        )
+        yield f"The training rows gave more evidence: {before} without debiasing, and {after} with."
     if name == GLOBAL.name and MOVED.name in summary["baselines"]:
         moved = summary["baselines"][MOVED.name][_goal(summary)]
         yield (

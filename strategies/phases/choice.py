@@ -7,8 +7,9 @@ from scipy import special
 from torch import Tensor
 
 from bise_pruning.samples.weights import GroupWeights
+from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors, snapshot
-from fl_debias.debiasing.stages import MOVED
+from fl_debias.debiasing.stages import GLOBAL, MOVED
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.crossfit import MODELS, FeatureMoments, LeaveOneOut
 from fl_debias.protocol.scoring import Choose
@@ -19,6 +20,7 @@ from strategies.session import Session
 
 _BROKEN, _BLUNT = 0.1, 0.1  # losses of plain accuracy, and of AUC
 _BY_CHANCE = 0.01
+_ROWS_FOR_A_FEATURE = 20
 
 
 def weighed_groups(session: Session) -> tuple[int, ...]:
@@ -65,11 +67,10 @@ def best_so_far(session: Session) -> Choice:
 
     def more(name: str) -> Tensor | None:
         has_other_inputs = config.data.backbone and config.bise.mac_sparsity
-        return (
-            None
-            if config.privacy.is_private or has_other_inputs
-            else _cross_fitted(session, first, name)
-        )
+        if config.privacy.is_private or has_other_inputs:
+            return None
+        decisions = [start.decision, results[name].decision]
+        return _on_training_rows(session, name, decisions, evidence[name])
 
     has_shortcut = goal != "accuracy" and (not is_named or _is_tied(session))
     return choose(first, evidence, task, goal, more if has_shortcut else None, broken, blunt)
@@ -101,22 +102,36 @@ def _is_tied(session: Session) -> bool:
     return False
 
 
-def _cross_fitted(session: Session, first: str, name: str) -> Tensor:
+def _on_training_rows(
+    session: Session, name: str, decisions: list[Json], validation: Tensor
+) -> Tensor:
+    """`validation` is the evidence so far, which tells what the rows are worth under weights."""
     known = session.folder.result("cross-fitted") or {}
-    if name not in known:
-        what, later, clients = f"Weighing '{name}'", session.made[name], session.debiasers
-        both: dict[str, Any] = {"plan": later.plan, "counts": session.counts}
-        network = SplitModel(later.model.extractor, later.model.head)  # without decision offsets
-        both |= {"first": snapshot(session.made[first].model), "later": snapshot(network)}
-        sums, _, heard = session.release(FeatureMoments(**both), name, what, clients)
+    if name in known:
+        return torch.tensor(known[name], dtype=torch.float64)
+    what, clients = f"Weighing '{name}'", session.debiasers
+    first, later, sizes = (
+        session.made[GLOBAL.name].model,
+        session.made[name],
+        session.federation.rows(clients),
+    )
+    both: dict[str, Any] = {"plan": later.plan, "counts": session.counts}
+    both |= {"first": snapshot(first), "later": snapshot(later.model)}
+    _, weight, squared = validation.reshape(TERMS, -1).sum(1)[:3]
+    worth, heads, inverses = weight**2 / squared * sizes.train / max(1, sizes.validation), {}, {}
+    if worth < _ROWS_FOR_A_FEATURE * first.head.in_features:
+        both["later"] = snapshot(SplitModel(later.model.extractor, later.model.head))  # no offsets
+        sums, _, clients = session.release(FeatureMoments(**both), name, what, clients)
         inverses = {model: _inverse(sums, model) for model in MODELS}
         heads = {model: own @ sums[f"{model}/targets"] for model, own in inverses.items()}
-        request = LeaveOneOut(
-            **both, heads=heads, inverses=inverses, weighs=weighed_groups(session)
-        )
-        known[name] = session.release(request, name, what, heard).sums["evidence"].tolist()
-        session.folder.write_result("cross-fitted", known)
-    return torch.tensor(known[name], dtype=torch.float64)
+    both |= {
+        "decisions": dict(zip(MODELS, decisions, strict=True)),
+        "weighs": weighed_groups(session),
+    }
+    request = LeaveOneOut(**both, heads=heads, inverses=inverses)
+    evidence = session.release(request, name, what, clients).sums["evidence"]
+    session.folder.write_result("cross-fitted", known | {name: evidence.tolist()})
+    return evidence
 
 
 def _inverse(sums: Tensors, model: str) -> Tensor:
