@@ -27,11 +27,10 @@ _MOST_LEFT_OUT = 0.05  # of a client's rows, for having a label without a name
 
 
 def describe(client: Client, question: Describe) -> Description:
-    config, guard = client.config, None
-    if client.is_real or config.privacy.secure or config.privacy.is_private:
-        guard = names.Guard(
-            client.name, config.privacy.is_private, _secrets(client), question.vouchers
-        )
+    config, privacy, guard = client.config, client.config.privacy, None
+    if client.is_real or privacy.secure or privacy.is_private:
+        secrets, vouchers = _secrets(client), question.vouchers
+        guard = names.Guard(client.name, client.is_real, privacy.is_private, secrets, vouchers)
     return Description(client.name, names.describe(client.shard, config, guard))
 
 

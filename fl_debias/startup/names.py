@@ -39,6 +39,7 @@ class Guard:
     """Stands between a client's values and its description."""
 
     site: str
+    is_real: bool
     is_private: bool  # then no category is named, and no size
     secrets: Mapping[str, bytes]  # shared with each client that may vouch; empty unless secure
     received: Mapping[str, Sequence[str]]  # vouchers, by their sender
@@ -99,6 +100,10 @@ class _Namer:
             return data.classes
         people, (fewest, share) = self._people(column), _LARGE_CLASS
         large = [n for n, own in people.items() if own >= max(fewest, share * sum(people.values()))]
+        if self.guard and not self.guard.is_real:  # the user's one file shows which are classes
+            rows = np.flatnonzero(column.codes >= 0)
+            pooled = self._holders(column.names, column.codes[rows], rows)
+            large = [name for name, own in pooled.items() if own >= FEW_PEOPLE]
         named = self._named("labels", data.label or "label", people, large)
         return [name for name in column.names if name in named or not self.guard]
 
@@ -121,7 +126,7 @@ class _Namer:
             own = values[self.rows]
             if np.isin(own[~np.isnan(own)], range(10)).all():
                 codes = np.nan_to_num(own, nan=-1).astype(np.int64)
-                self._named("codes", title, self._holders(list("0123456789"), codes))
+                self._named("codes", title, self._holders(list("0123456789"), codes, self.rows))
 
     def candidate(self, title: str, column: Column) -> list[str]:
         people = self._people(column)
@@ -130,12 +135,12 @@ class _Namer:
         return sorted(self._named("candidates", title, largest))
 
     def _people(self, column: Column) -> dict[str, int]:
-        return self._holders(column.names, column.codes[self.rows])
+        return self._holders(column.names, column.codes[self.rows], self.rows)
 
-    def _holders(self, names: list[str], codes: Array) -> dict[str, int]:
+    def _holders(self, names: list[str], codes: Array, rows: Array) -> dict[str, int]:
         """How many people hold each value that occurs, most first."""
         if (groups := self.shard.dataset.groups) is not None:
-            codes = np.unique(np.stack([codes, groups[self.rows]]), axis=1)[0]
+            codes = np.unique(np.stack([codes, groups[rows]]), axis=1)[0]
         found, counts = np.unique(codes[codes >= 0], return_counts=True)
         order = np.argsort(-counts, kind="stable")
         return {names[found[at]]: int(counts[at]) for at in order}

@@ -206,7 +206,8 @@ class Agreement:
         return {site: set(values) for site, values in held.items() if values}
 
     def _withholds(self, site: str, role: str, name: str) -> bool:
-        return any(value.startswith(WITHHELD) for value in self._held(role, name).get(site, ()))
+        held = self.told[site]["held"].get(role, {}).get(name, ())
+        return any(value.startswith(WITHHELD) for value in held)
 
     def _require_named_labels(self) -> None:
         for site, own in self.told.items():

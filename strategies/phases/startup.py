@@ -74,6 +74,11 @@ def _roster(session: Session, told: dict[str, Json]) -> Json:
         form, ask
     )
     sizes = _compared(session, agreement, as_read)
+    if left_out := sum(map(sum, as_read.values())) - sum(map(sum, sizes.values())):
+        agreement.notes.append(
+            f"Warning: {left_out:,} rows are left out, since too few people hold their labels for "
+            "them to be named. To use them, list all the classes in data.classes."
+        )
     _settle(session, schema, sizes)
     session.counts = _count_groups(session)
     if config.is_deployed and not (config.privacy.is_private or given):

@@ -131,6 +131,12 @@ def test_any_row_added_to_a_sites_file(table, record, at, factor):
     assert_bounded(table.whole, with_record(table, record, at), table.requests, factor)
 
 
+def test_a_person_with_many_rows_counts_as_one(table):
+    visits = pd.DataFrame([ODD | {"patient_id": "new", "weight": 60 + at} for at in range(20)])
+    often = table.site(pd.concat([visits[:9], table.rows, visits[9:]]))
+    assert_bounded(table.whole, often, table.requests, 30)
+
+
 def test_a_copy_of_a_row_is_one_more_row(table):
     for at in range(3):
         twin = with_record(table, dict(table.rows.iloc[at]))

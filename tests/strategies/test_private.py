@@ -26,6 +26,7 @@ from fl_debias.base import storage
 from fl_debias.base.errors import RunError, UserError
 from fl_debias.commands import runs
 from fl_debias.deployment.serve import trust
+from fl_debias.folders.deployment import SiteFolder
 from fl_debias.folders.run import RunFolder
 from fl_debias.protocol.envelopes import pack
 from fl_debias.protocol.private.account import Account
@@ -37,7 +38,7 @@ from strategies.federation import flower
 from strategies.federation.federation import Federation
 from tests.clients.test_policy import edit_policy, log_of
 from tests.fl_debias.data.test_own_data import visits
-from tests.support.grid import Crash, crash, on_reply
+from tests.support.grid import Crash, SiteGrid, crash, on_reply
 from tests.support.private import COLUMNS, DEBIASING, EPSILON, EVERYTHING, TABLE, TRAINING, releases
 from tests.support.runs import prepare, run, same, weights
 from tests.support.secure import SECURE, Traffic, hospitals
@@ -123,7 +124,15 @@ def test_a_site_answers_nothing_that_has_no_noise():
         with pytest.raises(UserError, match="has no noise"):
             gate.admit(SimpleNamespace(config=config), object.__new__(kind))
     free = {kind.__name__ for kind in kinds if kind.is_free}
-    assert free == {"Describe", "Compare", "OfferKey", "Deal", "Unmask", "Choose"}
+    assert free == {
+        "Describe",
+        "Compare",
+        "ComputeFeatures",
+        "OfferKey",
+        "Deal",
+        "Unmask",
+        "Choose",
+    }
     assert not any(kind.is_free for kind in kinds if issubclass(kind, Request))
 
 
@@ -422,3 +431,21 @@ def test_late_and_held_out_clients_baselines_and_public_data_for_bise():
     folder = run(Path("central"), *how, *central, preset=None)
     kinds = Counter(kind for kind, *_ in Account(folder.account_file).releases.values())
     assert (kinds["NoisyGradient"], kinds["NoisyMaskGradient"], kinds["Score"]) == (4, 0, 3)
+
+
+def test_a_private_run_of_the_last_release_resumes_with_its_accounts():
+    root = shutil.copytree(Path(__file__).parents[1] / "released/126546d", Path("old").resolve())
+    (config := root / "private/run/config.yaml").write_text(
+        config.read_text().replace("/FIXTURES", str(root))
+    )
+    grid = SiteGrid({site: root / f"{site}.csv" for site in "abc"}, root / "private")
+    grid.folders = {site: SiteFolder(root / "private/keys/sites" / site) for site in "abc"}
+    grid.serve()
+    before = ledger_of(grid, "a").releases
+    folder = grid.finish(RunFolder.open(root / "private/run"))
+    assert list(folder.summary()["stages"]) == ["global", "pruned", "finetuned"]
+    after = ledger_of(grid, "a").releases
+    assert after.items() > before.items()
+    assert after == Account(folder.account_file).releases
+    assert sum(kind == "NoisyGradient" for kind, *_ in after.values()) == 8 + 4
+    assert 7.9 < folder.summary()["privacy"]["epsilon"] <= 8

@@ -135,6 +135,19 @@ def test_a_class_that_one_site_alone_has_must_be_declared():
     assert sum(started(grid, *ROLES, "data.classes=well,ill,dying")["counts"][2]) > 0
 
 
+def test_a_secure_simulation_keeps_the_classes_of_its_file():
+    kinds = ["aa", "bb", "cc"] * 49 + ["zq"] * 3
+    sites(lambda t, site: t.assign(ill=[f"{k}{site}" if k == "zq" else k for k in kinds]), "abc")
+    table = pd.read_csv("all.csv")
+    table.loc[:7, "ill"] = "dd"
+    table.to_csv("all.csv", index=False)
+    how = "data.path=all.csv", "data.client=site", *ROLES, *SHORT, SECURE
+    with pytest.raises(Crash):
+        finish(folder := prepare(Path("run"), *how, preset=None), on_reply("WarmUp", 1, crash))
+    assert storage.read_json(folder.roster_file)["schema"]["labels"] == ["aa", "bb", "cc", "dd"]
+    assert any("9 rows are left out" in note for note in folder.notes())
+
+
 FAULTS = {
     "ill": lambda t: t.assign(ill=t.ill + 1),
     "sex": lambda t: t.assign(sex=t.sex.str[0].str.upper()),
