@@ -26,6 +26,7 @@ from fl_debias.models.split import split
 from fl_debias.models.wavelets import wavelet_net
 from fl_debias.preflight import shards_of
 from fl_debias.protocol.private.releases import NoisyGradient, NoisyMaskGradient, Release
+from fl_debias.protocol.scoring import CountTestScores, Score
 from tests.support.private import DEBIASING, EVERYTHING, TRAINING
 from tests.support.runs import run
 from tests.support.secure import Traffic, hospitals
@@ -34,13 +35,13 @@ SPLITS = "train", "validation", "test"
 
 
 def last_of_each(traffic):
-    """The last release of each kind and stage, with every record drawn."""
+    """The last release of each kind, for the first stage and a later one. All rows are drawn."""
     found = {}
     for seen in traffic:
         if isinstance(asked := seen.asked, Release):
             if hasattr(asked, "rate"):
                 asked = replace(asked, rate=1.0, chances=torch.ones_like(asked.chances))
-            found[seen.order.kind, getattr(asked, "stage", None)] = asked
+            found[seen.order.kind, getattr(asked, "stage", None) != "global"] = asked
             briefing = seen.order.briefing
     return briefing, list(found.values())
 
@@ -57,14 +58,20 @@ def magnified(request, factor):
     )
 
 
-def distance(one, other, request):
+def distance(one, other, request, scoring=None):
     """Of two clients' replies without noise. Their rows get the same gates, by position."""
+
+    def reply(client, asked):
+        return gate.bounded(client, asked, handlers.HANDLERS[type(asked).__name__][1])
+
+    def answer(client):
+        if isinstance(request, CountTestScores):  # it counts the answers that scoring kept
+            reply(client, scoring)
+        return reply(client, request)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(noise, "unseeded", lambda: seeds.seeded(0))
-        first, second = (
-            gate.bounded(c, request, handlers.HANDLERS[type(request).__name__][1])
-            for c in (one, other)
-        )
+        first, second = answer(one), answer(other)
     return float(torch.cat([(first[k] - second[k]).flatten() for k in first]).norm())
 
 
@@ -72,7 +79,11 @@ def assert_bounded(one, other, requests, factor):
     """Returns each request's distance."""
     sizes = [len(getattr(other.shard, s)) - len(getattr(one.shard, s)) for s in SPLITS]
     assert sorted(sizes) == [0, 0, 1]
-    found = [distance(one, other, magnified(request, factor)) for request in requests]
+    scoring = {own.stage: own for own in requests if isinstance(own, Score)}
+    found = [
+        distance(one, other, magnified(own, factor), scoring.get(getattr(own, "stage", None)))
+        for own in requests
+    ]
     for request, moved in zip(requests, found, strict=True):
         assert moved <= (1 + 1e-9 if SPLITS[sizes.index(1)] in request.reads else 0), request
     return found

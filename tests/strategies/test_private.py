@@ -280,7 +280,9 @@ def test_a_site_that_drops_out_gets_its_model_later_at_no_cost(settings):
     assert runs.reopen_to_resume(folder, {})
     assert not grid.finish(folder).undelivered()
     assert (folder.result("global")["noised"] == counts) == bool(settings)
-    assert ledger_of(grid, "d").releases == spent == Account(folder.account_file).releases
+    assert ledger_of(grid, "d").releases == spent
+    missed = Account(folder.account_file).releases
+    assert [missed[key][0] for key in missed.keys() - spent.keys()] == ["CountTestScores"]
 
 
 def test_a_policys_total_spans_runs():
