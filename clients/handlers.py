@@ -127,7 +127,7 @@ class _Answers:
         self.node, self.order, self.reply = node, order, Reply()
         kind, self.handler = HANDLERS.get(order.kind) or _in_modules()[order.kind]
         self.asked = unpack(kind, order.fields, order.tensors)
-        needs_digest = order.masking or getattr(self.asked, "noise", 0)
+        needs_digest = order.masking or (isinstance(self.asked, Release) and self.asked.noise)
         self.digest = request_digest(order, self.asked) if needs_digest else ""
         self.total: Total | None = None
 

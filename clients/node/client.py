@@ -3,7 +3,6 @@
 import copy
 import hashlib
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -81,8 +80,10 @@ class Client:
         data = encoded(self.shard, schema, self.name)
         if device.type == "cpu" or not resident_bytes(len(self.shard.dataset), schema):
             return data
-        splits = "train", "validation", "test"
-        return replace(data, **{name: resident(getattr(data, name), device) for name in splits})
+        train, validation, test = (
+            resident(s, device) for s in (data.train, data.validation, data.test)
+        )
+        return ClientData(train, validation, test, data.audits)
 
     def model_of(self, state: Tensors, plan: Plan | None = None) -> SplitModel:
         """A model of its own, with what `plan` names cut out."""

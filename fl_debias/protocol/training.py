@@ -44,7 +44,10 @@ class TrainSums(Sum):
 
 @dataclass(frozen=True)
 class Train(Request[TrainSums]):
-    """Score the incoming model, then train it, so that a round takes one exchange."""
+    """How training on the site's rows changed the model's weights, and how well the model did.
+
+    The incoming model is scored first, so that a round takes one exchange.
+    """
 
     round: int
     shared: Tensors
@@ -63,12 +66,12 @@ class Train(Request[TrainSums]):
     def check(self, sums: TrainSums, sizes: Sizes) -> None:
         require_share(sums.model.share)
         require_hits(sums.personal, sizes.test * self.scores)
-        require_hits(sums.test, sizes.test * self.scores, may_be_empty=True)
+        require_hits(sums.test, sizes.test * self.scores)
 
 
 @dataclass(frozen=True)
 class WarmUp(Request[ReportSums]):
-    """One plain epoch with the plug-ins named. Only their reports leave the client."""
+    """What the plug-ins report after one plain epoch: for DBE, the rows' mean features."""
 
     model: Tensors
     plugins: list[str]

@@ -55,7 +55,7 @@ def codes_among(values: Floats, counts: NDArray[np.int64], header: str) -> list[
     if values[below] == 0 and re.search(_NEVER_ZERO, key := header.casefold()):
         rest, rows = values[below + 1 : above], counts[below + 1 : above]
         if len(rest) > FEW_CODES:
-            below += np.average(rest, weights=rows) > 3 * _spread(rest, rows)
+            below += bool(np.average(rest, weights=rows) > 3 * _spread(rest, rows))
         elif not len(rest):  # this site never measures it
             below += bool(re.fullmatch(f"({_NEVER_ZERO})[a-z]*", key))
     return [*values[:below].tolist(), *values[above:].tolist()]
