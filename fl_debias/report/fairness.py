@@ -66,7 +66,8 @@ def measure_rows(summary: Summary, stages: Json) -> Rows:
 def _measures(summary: Summary) -> Section:
     first, *later = summary["stages"].items()
     moved = [own for own in summary["baselines"].items() if own[0] == MOVED.name]
-    text = ["In brackets are 95% confidence intervals, for the sampling of the test data."]
+    brackets = " In brackets are 95% confidence intervals, for the sampling of its rows."
+    text = ["On test data." + brackets * bool(first[1]["intervals"])]
     if any(own.get("changes") for _, own in later):
         text[0] += (
             " A paired test on the same rows marks a gain over the global model under the same "

@@ -163,7 +163,7 @@ class Scorer:
     ) -> Json:
         """Of some test rows, which are set number `at` of the ranking."""
         task = self.schema.task
-        figures = task.figures(sums) | {
+        figures: Json = task.figures(sums) | {
             "rows": max(int(t.sum()) for t in task.tables(sums["rows"]))
         }
         if ranking and at is not None and at < len(ranking["auc"]):

@@ -67,8 +67,9 @@ def front_page(folder: RunFolder, summary: Summary, scorer: Scorer) -> Iterator[
                 *(f"a value of {k}" for k in scorer.schema.biases),
             ]
         )
+        brackets = ", with 95% confidence intervals in brackets" * bool(used["intervals"])
         text = (
-            f"Measured on {used['rows']:,} test rows, with 95% confidence intervals in brackets. "
+            f"Measured on {used['rows']:,} test rows{brackets}. "
             f"A group is the rows that share {group}."
         )
         text += " The site is a bias too, but its groups stay at the sites." * scorer.schema.by_site
@@ -133,7 +134,7 @@ def _facts(folder: RunFolder, summary: Summary, scorer: Scorer) -> Rows:
         + f"{rows}, at {len(sizes):,} clients: {listed(list(sizes))}",
         "Labels": listed(labels, 30),
         "Debiased on": listed([*schema.biases, *["the site"] * schema.by_site])
-        * (len(summary["stages"]) > 1),
+        * (name != next(iter(summary["stages"]))),
         "Stage": STAGES[name].title,
         "Made": f"{made:%Y-%m-%d %H:%M} UTC, with seed {config.seed}",
         "Reported by": (

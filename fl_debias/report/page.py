@@ -41,7 +41,8 @@ _TEMPLATE = """\
   img { width: 100% }
   pre { background: #f4f6f8; padding: .75rem; overflow-x: auto; font-size: .85rem }
   @media screen and (max-width: 36rem) {
-    table { font-size: .9rem } .prose thead { display: none }
+    table { font-size: .9rem } td:first-child { min-width: 5rem } th, td { padding: .3rem .4rem }
+    .prose thead { display: none }
     .prose tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #e6eaef }
     .prose td { border: 0 } .prose td:first-child { font-weight: 600 }
   }

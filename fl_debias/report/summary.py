@@ -41,6 +41,8 @@ def summarise(folder: RunFolder, status: str) -> Summary:
     scores, first = {name: scorer.scores(own) for name, own in results.items()}, next(iter(results))
     seconds = [row["seconds"] for row in metrics if row["phase"] == "train" and "seconds" in row]
     floor = results[first].trained.counts.get("floor")
+    # Clients that were only dealt their rows are no sites.
+    has_sites = config.data.is_own and bool(config.is_deployed or config.data.client)
     summary: Summary = {
         "status": status,
         "error": None,
@@ -53,7 +55,7 @@ def summarise(folder: RunFolder, status: str) -> Summary:
         "stages": {name: own for name, own in scores.items() if not STAGES[name].is_baseline},
         "baselines": {name: own for name, own in scores.items() if STAGES[name].is_baseline},
         "usable": False,
-        "without_model": without_model(results[first], scorer),
+        "without_model": without_model(results[first], scorer, has_sites),
         "unused_biases": {},
         "suspects": (found or {}).get("suspects", []),
         "warnings": cautions.on_absences(folder, choice),
@@ -67,7 +69,8 @@ def summarise(folder: RunFolder, status: str) -> Summary:
     if privacy := privacy_entry(folder):
         summary["privacy"] = privacy
     if columns := columns_of(scorer.schema.encoding):
-        informed = (results[first].trained.ranking or {}).get("informed", {})
+        ranking = results[first].trained.ranking
+        informed = ranking.get("informed", {}) if ranking else {}
         summary["unused_biases"] = {
             k: informed.get(k) for k in scorer.schema.biases if k not in columns
         }

@@ -39,7 +39,7 @@ def is_usable(result: StageResult, scorer: Scorer) -> bool:
     return lead > _SHOWN * (repeats * variance) ** 0.5
 
 
-def without_model(result: StageResult, scorer: Scorer) -> Json:
+def without_model(result: StageResult, scorer: Scorer, has_sites: bool) -> Json:
     """For each bias and the site: the AUC of its training rates, or the R² of its test means."""
     task, counts, found = scorer.schema.task, result.trained.counts, {}
     if "test" not in counts:
@@ -56,7 +56,7 @@ def without_model(result: StageResult, scorer: Scorer) -> Json:
         for name, own in result.clients.items()
         if own.get("training") and name not in result.held_out
     ]
-    if len(sites) > 1 and task.questions:
+    if has_sites and len(sites) > 1 and task.questions:
         training = torch.tensor([own["training"] for own in sites]).T
         found[SITE] = _auc(
             task, training, torch.tensor([own["by_code"]["shared"][1] for own in sites]).T

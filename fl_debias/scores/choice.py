@@ -134,17 +134,18 @@ def choose(
         for name, own in gains.items()
         if (lacks_those or own.size > -_LIKELY) and (own.size > 0 or name not in {*broken, *blunt})
     ]
-    if not (more and sound):
-        return choice
-    name = sound[-1] if is_blind else best(sound)
-    further = more(name)
-    if further is None or gain(further, task).before > _MEMORISED:
-        needed = 0 if further is None else _LIKELY  # with noise, errors are overstated
-        is_taken = name not in blunt and (is_blind or gains[name].size > needed)
-        return choice | {"stage": name, "rule": "last-sound"} if is_taken else choice
-    choice["more"] = list(map(task.from_merit, gain(further, task, is_of_worst)[:2]))
-    needed = _CLEAR if name in blunt else _LIKELY * (not is_blind)
-    is_taken = gain(further + evidence[name], task, is_of_worst).size > needed
-    if name in blunt:  # then it must do more than trade one group for another
-        is_taken = is_taken and gain(evidence[name], task).size > 0
-    return choice | {"stage": name, "rule": "cross-fitted"} if is_taken else choice
+    for name in reversed(sound) if more else ():
+        assert more is not None
+        if (further := more(name)) is None or gain(further, task).before > _MEMORISED:
+            needed = 0 if further is None else _LIKELY  # with noise, errors are overstated
+            if name not in blunt and (is_blind or gains[name].size > needed):
+                return choice | {"stage": name, "rule": "last-sound"}
+            continue
+        figures = list(map(task.from_merit, gain(further, task, is_of_worst)[:2]))
+        needed = _CLEAR if name in blunt else _LIKELY * (not is_blind)
+        # A blunt stage must do more than trade one group for another.
+        is_gain = name not in blunt or gain(evidence[name], task).size > 0
+        if is_gain and gain(further + evidence[name], task, is_of_worst).size > needed:
+            return choice | {"stage": name, "rule": "cross-fitted", "more": figures}
+        choice.setdefault("more", figures)
+    return choice

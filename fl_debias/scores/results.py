@@ -49,14 +49,11 @@ class StageResult:
 
     @classmethod
     def of(cls, stored: Json) -> "StageResult":
-        tallies = {
-            name: Tally(
-                *(_tensors(stored.get(f"{prefix}{key}", {})) for key in ("counts", "noised")),
-                stored.get(f"{prefix}ranking"),
-            )
-            for name, prefix in _PARTS.items()
-        }
-        return cls(**{k: stored[k] for k in cls.__dataclass_fields__ if k in stored} | tallies)
+        fields = {key: stored[key] for key in cls.__dataclass_fields__ if key in stored}
+        for name, prefix in _PARTS.items():
+            counts, noised = (_tensors(stored.get(prefix + k, {})) for k in ("counts", "noised"))
+            fields[name] = Tally(counts, noised, stored.get(f"{prefix}ranking"))
+        return cls(**fields)
 
     def json(self) -> Json:
         stored = {key: value for key, value in vars(self).items() if key not in _PARTS}

@@ -50,7 +50,8 @@ class Risks:
             apart = platt(scores, unseen, scale)
             excess = (_losses(scores, unseen, fitted) - _losses(scores, unseen, apart)).sum()
             if excess > len(fitted) + 1.5 * len(fitted) ** 0.5:
-                counts = validation + train * min(1, _WHEN_OVERFITTED * len(fitted) / train.sum())
+                share = _WHEN_OVERFITTED * len(fitted) / float(train.sum())
+                counts = validation + train * min(1, share)
                 fitted = platt(scores, counts.sum(0).double(), scale)
         return cls(task, edges, counts.double(), fitted)
 

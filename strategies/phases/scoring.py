@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import safetensors.torch
 import torch
@@ -96,7 +96,8 @@ def _score(session: Session, stage: Stage, made: Made) -> None:
     network = SplitModel(made.model.extractor, made.model.head).eval()  # without decision offsets
     result.clients = {k: result.clients[k] for k in session.federation.sizes if k in result.clients}
     result.late, result.held_out = session.late, session.held_out
-    result = replace(result, **costs(network, example_inputs(schema), schema))
+    size = costs(network, example_inputs(schema), schema)
+    result.parameters, result.macs = size["parameters"], size["macs"]
     folder.write_result(stage.name, result.json())
 
 

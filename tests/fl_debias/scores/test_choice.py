@@ -52,7 +52,7 @@ FEW = against([38, 1], [38, 2], pruned=[37, 1], tuned=[37, 1])
 
 @pytest.mark.parametrize(("hits", "stage"), [([900, 40], "tuned"), ([900, 20], "first")])
 def test_where_validation_is_too_small_cross_fitted_heads_decide(hits, stage):
-    more = against([940, 20], [950, 50], tuned=hits)
+    more = against([940, 20], [950, 50], tuned=hits, pruned=[900, 20])
     assert choose("first", FEW, TASK, "balanced", more.get)["stage"] == stage
 
 
