@@ -189,7 +189,7 @@ class OwnFigures(Question[Figures]):
             raise BadReply("its counts are impossible.")
 
 
-def require_hits(table: Tensor, rows: int, may_be_empty: bool = False) -> None:
+def require_hits(table: Tensor, rows: int) -> None:
     """Of all the rows; or by group, where a row counts once for each label that it has."""
     hits, totals = table
     most = rows * max(1, len(totals) // 2) if totals.dim() else rows
