@@ -11,7 +11,7 @@ import torch
 
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors
-from fl_debias.data.dataset import Array, RawInputs, Schema, Shard
+from fl_debias.data.dataset import Array, Column, RawInputs, Schema, Shard
 from fl_debias.data.inputs.aggregates import moments, moments_of_sums, power_sums
 from fl_debias.data.inputs.arrays import Numbers
 from fl_debias.data.inputs.joined import Joined
@@ -86,7 +86,8 @@ def with_figures(told: Json, pooled: Pooled | None = None) -> Json:
 
 def figures_of(inputs: Json) -> tuple[Json, Json]:
     """What is counted and what is measured, by key. Of a description without figures, the names."""
-    counted, measured = {}, {}
+    counted: Json = {}
+    measured: Json = {}
     for own in _parts(inputs):
         counted |= {f"column/{name}": found for name, found in own.get("categorical", {}).items()}
         counted |= {WORDS: own[WORDS]} if own.get(WORDS) else {}
@@ -102,7 +103,8 @@ def figures_of(inputs: Json) -> tuple[Json, Json]:
 
 def measured_in(encoding: Json) -> tuple[dict[str, tuple[float, float]], dict[str, list[str]]]:
     """An encoding's means and deviations, and its categories, by key."""
-    scales, categories = {}, {}
+    scales: dict[str, tuple[float, float]] = {}
+    categories: dict[str, list[str]] = {}
     for own in _parts(encoding):
         pairs = zip(own.get("mean", ()), own.get("deviation", ()), strict=True)
         scales |= {f"channel/{at}": pair for at, pair in enumerate(pairs)}
@@ -132,8 +134,10 @@ def measure(shard: Shard, schema: Schema, site: str, request: Measure) -> Tensor
     def unnamed(key: str) -> int:
         role, _, name = key.partition("/")
         columns = dataset.candidates() if role == "candidates" else getattr(dataset, role)
+        column = columns[name]
+        assert isinstance(column, Column)
         agreed = getattr(schema, role)[name]
-        is_left = is_unnamed(columns[name], agreed, all_rows(shard)) & (only_at(site) not in agreed)
+        is_left = is_unnamed(column, agreed, all_rows(shard)) & (only_at(site) not in agreed)
         return int(is_left.sum())
 
     return {

@@ -28,7 +28,7 @@ def grid(mean: float, deviation: float, columns: int) -> Array:
 def band_edges(edges: Array, counts: Array, deviation: float, bands: int) -> list[float]:
     """Round numbers that cut the rows about evenly. No band is empty."""
     below, step = counts.cumsum()[:-1], 10.0 ** math.floor(math.log10(deviation / 5))
-    cuts, last = [], 0.0
+    cuts, last = list[float](), 0.0
     for share in np.arange(1, bands) / bands:
         is_open = (below > last) & (below < counts.sum())
         if is_open.any():
@@ -51,7 +51,7 @@ def pieces(edges: Array, counts: Array, columns: int) -> Json | None:
     below, shares = counts.cumsum()[full], np.linspace(0, 1, wanted + 1)
     outer = shares.clip(_FEWEST_ROWS / rows, 1 - _FEWEST_ROWS / rows)
     places = {*np.searchsorted(below, outer * rows), *(shares * (len(full) - 1)).round()}
-    kept, last = [], 0.0
+    kept, last = list[float](), 0.0
     for at in sorted(int(place) for place in places if place < len(full)):
         if min(below[at] - last, rows - below[at] + counts[full[at]]) >= _FEWEST_ROWS:
             kept, last = [*kept, edges[full[at]]], below[at]

@@ -61,7 +61,7 @@ def _roster(session: Session, told: dict[str, Json]) -> Json:
     _assign_roles(session, as_read)
     if any(own.get("vouchers") for own in told.values()):
         told = _with_names(session, told)
-    agreement = Agreement(told, config, given and given.schema)
+    agreement = Agreement(told, config, given.schema if given else None)
     _settle(session, form := agreement.form(), as_read)
     if config.privacy.is_private:
         _prepare_to_spend(session, told)
@@ -107,7 +107,8 @@ def _settle(session: Session, schema: Schema, sizes: dict[str, list[int]]) -> No
 
 def _with_names(session: Session, told: dict[str, Json]) -> dict[str, Json]:
     """With each other's vouchers, the clients name the values that they share."""
-    question, again = Describe({name: own["vouchers"] for name, own in told.items()}), {}
+    question = Describe({name: own["vouchers"] for name, own in told.items()})
+    again: dict[str, Json] = {}
 
     def note(asked: str, answer: Description) -> None:
         again[answer.name] = answer.data | {"vouchers": []}

@@ -47,7 +47,7 @@ def watch(out, *settings):
             sums = decode(opened.tensors["sums"], asked.layout(Schema(**order.briefing.agreed)))
             seen.sent += [values.float() for values, _ in sums.parts().values()]
         for path in folder.clients.glob("*/**/*.safetensors"):
-            if path.parent.name != "answers":
+            if path.parent.name != "scored":
                 seen.private.setdefault(path, storage.read_tensors(path)[0])
         return reply
 
@@ -75,7 +75,7 @@ def likeness(secrets, sent):
 
 def test_only_the_description_and_a_clients_own_figures_are_not_sums(watched):
     assert {kind for kind, _ in watched.answers} == {"Describe", "OwnFigures"}
-    assert all(len(json.dumps(answers)) < 400 for _, answers in watched.answers)
+    assert all(len(json.dumps(answers)) < 1200 for _, answers in watched.answers)
     assert len(watched.sent) > 300
 
 

@@ -158,7 +158,8 @@ def test_removed_rows_come_close_to_the_bound(table):
     found = []
     for rows in (getattr(table.whole.shard, name) for name in SPLITS):
         fewer = table.site(table.rows.drop(rows[0]))
-        found.append(assert_bounded(fewer, table.whole, table.requests, 30))
+        # Under large weights, a row that is answered rightly has no gradient.
+        found += [assert_bounded(fewer, table.whole, table.requests, by) for by in (1, 30)]
     assert np.max(found, 0).min() > 0.85
 
 

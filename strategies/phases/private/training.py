@@ -9,6 +9,7 @@ from fl_debias.base.tensors import snapshot
 from fl_debias.debiasing.stages import Stage
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.private.releases import NoisyFeatures
+from fl_debias.protocol.releases import Noised
 from strategies.phases.private.budget import noise_for, pulls_means
 from strategies.phases.private.descent import Descent
 from strategies.phases.private.draws import Draw
@@ -37,4 +38,5 @@ def _consensus(session: Session, round_: int, model: SplitModel, draw: Draw) -> 
     draw = replace(draw, noise=noise_for(session.config, "features", draw.rate))
     request = NoisyFeatures(round=round_, model=snapshot(model), **draw.fields)
     sums, _ = session.federation.total(request, session.members, f"Round {round_} of 'train'")
+    assert isinstance(sums, Noised)
     return request.mean(sums)
