@@ -26,7 +26,7 @@ from fl_debias.launch.internals import Fleet, act_as
 
 # Libraries alone: each run imports fl-debias as it is then installed.
 PRELOADED = ["torch", "torch._dynamo", "safetensors.torch", "pydantic", "PIL.Image", "flwr.app"]
-POLL_SECONDS = 0.05, 1.0  # the pause grows with the wait, since each poll costs the coordinator
+POLL_SECONDS = 0.1, 1.0  # the pause grows with the wait, since each poll costs the coordinator
 CHECK_SECONDS = 5  # between questions whether the run still is
 log = logging.getLogger("flwr")
 forks = multiprocessing.get_context("forkserver")  # this process has threads, and must not fork
