@@ -76,8 +76,11 @@ class Command:
 
     def under(self, word):
         """The processes under it with this word in their command line."""
-        children = psutil.Process(self.process.pid).children(recursive=True)
-        return [child for child in children if word in " ".join(child.cmdline())]
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [child] * (word in " ".join(child.cmdline()))
+        return found
 
     def survivors(self):
         """Ray renames its workers, which hides their environment, so those are known by id."""

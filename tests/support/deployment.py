@@ -1,7 +1,10 @@
 """A coordinator and four sites, set up as docs/sites.md says, with nothing relaxed."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from fl_debias.deployment.generate import deploy, make_site_key
 from fl_debias.folders.deployment import SiteFolder
@@ -10,6 +13,12 @@ from tests.support.commands import Command
 from tests.support.network import Network
 
 SITES = ("0", "1", "2", "3")
+
+
+def _children(process):
+    with suppress(psutil.Error):
+        return process.children()
+    return []
 
 
 class Deployment:
@@ -68,7 +77,7 @@ class Deployment:
     def workers(self, site):
         """They are the children of the site's fork server."""
         forked = self.services[site].under("forkserver")
-        return [process for process in forked if process.parent() in forked]
+        return [child for process in forked for child in _children(process)]
 
     def __exit__(self, *exception):
         for command in self.commands:

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import time
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import numpy as np
@@ -195,8 +195,9 @@ def test_a_secure_run_outlives_a_killed_worker_and_a_killed_coordinator_says_how
     command.wait_for(folder.rounds_done)
 
     def has_dropped_out():
-        for worker in [] if folder.absences() else deployment.workers("1"):
-            worker.kill()
+        for worker in deployment.workers("1"):
+            with suppress(psutil.Error):
+                worker.kill()
         return 3 in rounds_heard(folder)
 
     command.wait_for(has_dropped_out)
