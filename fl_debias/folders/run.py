@@ -139,7 +139,10 @@ class RunFolder:
         try:
             lock.acquire()
         except Timeout:
-            raise UserError(f"{self.path} is in use by a run that is still going.") from None
+            raise UserError(
+                f"{self.path} is in use by a run that is still going. `fl-debias status` shows "
+                "it, and `fl-debias stop` ends it."
+            ) from None
         try:
             yield
         finally:
