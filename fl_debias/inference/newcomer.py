@@ -15,6 +15,7 @@ from fl_debias.base import seeds
 from fl_debias.base.errors import UserError
 from fl_debias.data.dataset import Column
 from fl_debias.models.split import SplitModel, split
+from fl_debias.models.units import rescale
 
 
 def personalize(
@@ -43,11 +44,16 @@ def personalize(
             "Give classes as whole numbers, of type long."
         )
     labels = labels if outputs is None else labels.float()
+    fitted = model
+    if isinstance(target, Number):  # the fit's ridge is meant for standard units
+        fitted, spread = copy.deepcopy(model), float(labels.std(correction=0)) or 1.0
+        rescale(fitted.head, 1 / spread, 0)
+        labels = labels / spread
     samples = Samples(inputs.__getitem__, labels, torch.empty(len(labels), 0), target=target)
     balance = None if biases is None else _balance(samples, biases, model.head.out_features)
     start = torch.zeros(model.head.in_features, device=model.device)
     with seeds.seeded(0, "personalize"), torch.enable_grad():
-        model.absorb(calibrate(model, samples, start, CalibrationSettings(), balance))
+        model.absorb(calibrate(fitted, samples, start, CalibrationSettings(), balance))
     return model
 
 
@@ -56,7 +62,7 @@ def _target_of(labels: Tensor) -> tuple[Target, int | None]:
     if labels.dim() == 2:
         return Labels(), labels.shape[1]
     if labels.is_floating_point():
-        return Number([], float(labels.std(correction=0)) or 1.0), 1
+        return Number([]), 1
     return CLASSES, None
 
 

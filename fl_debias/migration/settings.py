@@ -26,7 +26,6 @@ ADDED: Flat = {
     "bise.finetune.server_momentum": 0.0,
     "model.init": "default",
     "model.unfreeze": 0,
-    "model.pretrained": None,  # it had no effect on `mlp`, and so was not stored
     "bise.probe_momentum": 0.0,
     "bise.probe_weight_decay": 0.0,
     **dict.fromkeys(("bise.max_rows", "bise.sparsity", "bise.mac_sparsity")),
@@ -47,6 +46,10 @@ ADDED: Flat = {
     "privacy.calibrates": False,
     "data.backbone": None,
     **{f"data.{key}": [] for key in ("features", "units", "recode", "window", "may_differ")},
+    # These have an effect on more models or data now. Where they had none, they were not stored.
+    **dict.fromkeys(("model.pretrained", "data.client", "data.decimal")),
+    **{f"data.{key}": [] for key in ("bias", "ignore", "categorical", "numeric")},
+    "data.bias_as_feature": False,
 }
 REMOVED = "calibration.ridge", "bise.identifier_rounds", "bise.finetune.label_smoothing"
 _STATE = "data.in_memory", "data.columns", "train.past_rates"

@@ -10,16 +10,16 @@ from fl_debias.tasks.number import NumberTask
 
 def to_standard_units(model: SplitModel, task: Task) -> None:
     if isinstance(task, NumberTask):
-        _rescale(model.head, 1 / task.deviation, -task.mean / task.deviation)
+        rescale(model.head, 1 / task.deviation, -task.mean / task.deviation)
 
 
 def to_users_unit(model: SplitModel, task: Task) -> None:
     if isinstance(task, NumberTask):
-        _rescale(model.head, task.deviation, task.mean)
+        rescale(model.head, task.deviation, task.mean)
 
 
 @torch.no_grad()
-def _rescale(head: nn.Linear, factor: float, shift: float) -> None:
+def rescale(head: nn.Linear, factor: float, shift: float) -> None:
     bias = head.weight.new_zeros(1) if head.bias is None else head.bias
     head.bias = nn.Parameter((bias.double() * factor + shift).float(), head.weight.requires_grad)
     head.weight.mul_(factor)

@@ -53,9 +53,10 @@ def test_one_client_syncs_only_its_own_file_and_folder(synced, tmp_path):
     with storage.syncing_once():
         Store(tmp_path).save(1, STATE, None)
         assert synced == []
-    assert synced == [str(tmp_path / "state-000001.safetensors"), str(tmp_path)]
+    own = tmp_path / "state-000001.safetensors", tmp_path, tmp_path.parent  # it may be new there
+    assert sorted(synced) == sorted(map(str, own))
     Store(tmp_path).save(2, STATE, 1)
-    assert "state-000002" in synced[2]
+    assert "state-000002" in synced[3]
 
 
 def test_a_failed_sync_fails_the_message(monkeypatch, tmp_path):

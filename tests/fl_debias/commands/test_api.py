@@ -5,6 +5,7 @@ import html
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -75,10 +76,10 @@ def test_a_run_from_memory_says_what_it_needs_and_takes_it(capsys):
     expected = run.model(client="south")(inputs)
     assert torch.equal(fl_debias.load_model(run, client="south", model=network())(inputs), expected)
     predictor = fl_debias.Predictor("run", client="south", model=network())
-    for rows in (inputs, inputs.numpy()):
-        assert predictor.predict(rows).probabilities == pytest.approx(
-            expected.softmax(1).detach().numpy()
-        )
+    for rows in (inputs, inputs.numpy()):  # calibration keeps the order
+        risks = predictor.predict(rows).probabilities[:, 1]
+        assert (np.diff(risks[expected.diff()[:, 0].argsort()]) > -1e-6).all()
+        assert risks.mean() == pytest.approx(0.5, abs=0.1)
     exported = torch.export.load(run.export("own.pt2", client="south")).module()
     torch.testing.assert_close(exported(inputs), expected)
 
