@@ -100,7 +100,8 @@ def extract(
 
             gated = GatedModel(model, structure)
             masks = Masks(structure.units, gated.feature_size, sizes, settings).to(gated.device)
-            source = LocalSource(gated, masks, train, weights, *splits[1:])
+            chooses = None if validation is None else scored
+            source = LocalSource(gated, masks, train, weights, chooses)
             for round_ in shown.over("Searching", range(1, settings.rounds + 1)):
                 search_round(source, round_)
             mask = structure.mask(masks.chosen)

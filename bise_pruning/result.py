@@ -34,7 +34,9 @@ class Extraction:
 
     def table(self) -> str:
         """Accuracy or error in each group, before and after."""
-        rows = [("label, bias", f"{self.scored_on} samples", "before", "after")]
+        rows: list[tuple[str, ...]] = [
+            ("label, bias", f"{self.scored_on} samples", "before", "after")
+        ]
         for group, size in self.accuracy[0].sizes.items():
             scores = (own.form.format(own.groups[group]) for own in self.accuracy)
             rows.append((", ".join(map(str, group)), f"{size:,}", *scores))

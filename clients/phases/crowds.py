@@ -9,7 +9,6 @@ by one site, they also differ by rows of all the others, whatever is counted.
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from clients.node.client import Client
 from clients.node.site import Site
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
-from fl_debias.data.dataset import Array, Dataset
+from fl_debias.data.dataset import Array, Dataset, Shard
 from fl_debias.protocol.envelopes import Masking
 from fl_debias.protocol.masks import SEED_BYTES, text
 
@@ -43,8 +42,8 @@ def as_summed(client: Client, masking: Masking | None) -> Client:
     def left(rows: Array) -> Array:
         return rows[stays[rows]] if stays[rows].any() else rows[:1]
 
-    splits = {name: left(getattr(shard, name)) for name in ("train", "validation", "test")}
-    return client.with_only(replace(shard, **splits))
+    splits = map(left, (shard.train, shard.validation, shard.test))
+    return client.with_only(Shard(shard.dataset, *splits))
 
 
 def _is_whole(names: Sequence[str], crowds: list[list[str]]) -> bool:

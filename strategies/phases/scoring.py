@@ -75,11 +75,12 @@ def _score(session: Session, stage: Stage, made: Made) -> None:
         own = [name for name in session.federation.sizes if (name in session.held_out) == is_apart]
         if not (asked := [name for name in unscored if name in own]):
             continue
-        senders = _add(session, request, asked, quorum, tally, like)
+        before, senders = tally.counts, _add(session, request, asked, quorum, tally, like)
         result.clients |= {name: {} for name in senders}
         heard += senders
         # A noised histogram is paid for once, and clients of an older one keep no scores.
         is_due = not stored or (result.decision and not config.privacy.is_private)
+        is_due = is_due and tally.counts is not before  # or the latecomers joined no sum
         if is_due and schema.task.questions and "test" in tally.counts and not stage.is_baseline:
             scored = [name for name in own if name in result.clients]
             ranking = _ranking(session, request, result.fit, scored, quorum)

@@ -204,7 +204,7 @@ def test_a_site_answers_no_order_that_would_expose_it():
 
     stranger = score.briefing.keys | {"z": score.briefing.keys["b"]}
     for order, cause in (
-        (asking(OwnFigures("global")), "does not answer OwnFigures"),
+        (asking(OwnFigures("global", 2)), "does not answer OwnFigures"),
         (asking(OwnUpdate({}, {})), "does not answer OwnUpdate"),
         (replace(count, masking=None), "without masks"),
         (count, "used these masks before"),
