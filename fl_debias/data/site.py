@@ -33,8 +33,8 @@ def read_site(
 ) -> Shard:
     """`data` says how to read. Only the site says where, what its `name` is, and its `mapping`."""
     own = {"path": path, "cache": cache, "frost": None, "client": None, "in_memory": None}
-    own |= {"site": name, "mapping": mapping}
-    shard = _read(SiteDataSettings.model_validate(data.model_dump() | own), path, seed)
+    fields = data.model_dump() | own | {"site": name, "mapping": mapping}
+    shard = _read(SiteDataSettings.model_validate(fields), path, seed)
     return shard.held_out() if name in data.holdout else shard
 
 

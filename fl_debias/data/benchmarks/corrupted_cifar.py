@@ -54,6 +54,8 @@ def _published(root: Path, settings: DataSettings) -> Dataset:
 class _Corrupted:
     """Stands in for an image array. A client pays only for the rows it uses, and only once."""
 
+    dtype = np.dtype(np.uint8)
+
     def __init__(self, clean: ImageArray, values: Array, settings: DataSettings, seed: int) -> None:
         self.clean, self.values, self.severity, self.seed = clean, values, settings.severity, seed
         self.shape = clean.shape

@@ -168,7 +168,7 @@ def usual_roles(table: Table, data: DataSettings) -> Flat:
 
 
 def _is_one_hot(values: Array) -> bool:
-    return (
+    return bool(
         values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()
     )
 
@@ -280,7 +280,7 @@ def _merge_splits(arrays: dict[str, Array], data: DataSettings) -> dict[str, Arr
             raise UserError(f"{name} is of no known split. Rename it, or list it in data.ignore.")
     splits = sorted(x)
     for stem, own in parts.items():
-        if [np.shape(own.get(s))[:1] for s in Split] != [np.shape(x.get(s))[:1] for s in Split]:
+        if {s: a.shape[:1] for s, a in own.items()} != {s: a.shape[:1] for s, a in x.items()}:
             raise UserError(f"The arrays of {stem} lack a split or rows that the inputs have.")
     scales = {(own.dtype.kind, own.max(initial=0) > 1) for own in x.values() if own.ndim > 2}
     if scales >= {("u", True), ("f", False)}:

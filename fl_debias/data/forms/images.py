@@ -3,13 +3,13 @@
 import os
 import shutil
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from PIL import Image
 
@@ -33,7 +33,7 @@ from fl_debias.data.images.decoded import eight_bit_files
 from fl_debias.data.images.files import SUFFIXES, Facts, is_image, of_series, survey
 from fl_debias.data.images.sets import DEFAULT_SIZE, HeldImages, ImageFiles, Images
 from fl_debias.data.inputs.aggregates import same
-from fl_debias.data.inputs.pixels import image_encoding
+from fl_debias.data.inputs.pixels import Pixels, image_encoding
 from fl_debias.data.own.features import people_column
 from fl_debias.data.partition.repeats import unless_common
 from fl_debias.data.settings import DataSettings
@@ -43,6 +43,11 @@ from fl_debias.data.tables.table import TEXT, Table, header_key
 PIXELS = "image_size pixel_range window pixels skip_unreadable"
 _UNSCALED = "Give them as files hold them, such as from 0 to 255, or as fractions from 0 to 1."
 WRITTEN = "fl_debias_image"
+
+
+@dataclass(frozen=True)
+class _Listed(Pixels):
+    files: Sequence[Sequence[Path]]
 
 
 class ImageList(Form):
@@ -58,7 +63,7 @@ class ImageList(Form):
         is_file = isinstance(source, Path) and not source.is_dir() and is_image(source)
         if encoding and (is_file or not is_table(source)):
             return _unlisted(source, data, encoding)
-        table = table_of(source, data, encoding and [data.image or "image"])
+        table = table_of(source, data, [data.image or "image"] if encoding else None)
         if not (column := data.image or ("image" if encoding else _image_column(table, data))):
             raise UserError("Set data.image to the column that holds each row's image.")
         paths = _listed_paths(table, column)
@@ -127,7 +132,9 @@ class ImageFolders(ImageList):
         roles: Flat = {"label": "label", "split": "split", "task": "classes"}
         roles["not_missing"] = as_values("label", labels)
         rows = _of_files(table, files, facts, data.model_copy(update=roles), None)
-        return replace(rows, roles=roles | rows.roles, names=_names(files, source))
+        label = {"label": mapped(rows.table, data).columns["label"]}  # a site's own class names
+        table = replace(rows.table, columns=rows.table.columns | label)
+        return replace(rows, table=table, roles=roles | rows.roles, names=_names(files, source))
 
 
 def _unlisted(source: Any, data: DataSettings, encoding: Json) -> Rows:
@@ -195,7 +202,7 @@ def _of_files(
     if not data.parsing.full_depth:
         size = encoding["shape"][1] if encoding else data.image_size or DEFAULT_SIZE
         pixels = eight_bit_files([own[0] for own in files], size, cache, data.pixel_range)
-        return Rows(table, lambda table, notes: pixels)
+        return Rows(table, lambda table, notes: _Listed(pixels.images, files))
     own = [[path for path in row if facts[path].is_image] or row for row in files]
     merged = [of_series(row, [facts[path] for path in row]) for row in own]
     table, roles = _with_headers(table, [one.header for one in merged], data, encoding is None)
@@ -244,8 +251,11 @@ def _image_column(table: Table, data: DataSettings) -> str | None:
         return sum(cell.lower().endswith(SUFFIXES) for cell in sample) > len(sample) / 2
 
     def leads_to_images(header: str) -> bool:
-        paths = set(_listed_paths(table, header, 9))
-        found = sum(is_image(p) if os.path.isfile(p) else folders.has_images(p) for p in paths)
+        try:
+            paths = set(_listed_paths(table, header, 9))
+            found = sum(is_image(p) if os.path.isfile(p) else folders.has_images(p) for p in paths)
+        except OSError:  # a folder that this user may not list
+            return False
         return found > (0 if is_named(header) else len(paths) / 2)
 
     if set(table.columns) == {"id", "filename", "split", "y", "a"} and not is_named("filename"):
@@ -294,12 +304,12 @@ def _as_on_disk(root: Path, name: str) -> Path:
 
 def _names(files: Sequence[Sequence[Path]], root: Path) -> list[str]:
     """A series goes by its folder, unless it shares that."""
-    homes = np.array([str(own[0].parent) for own in files])
+    homes = Counter(own[0].parent for own in files)
     return [
         str(own[0].relative_to(root))
-        if len(own) == 1 or (homes == home).sum() > 1
+        if len(own) == 1 or homes[own[0].parent] > 1
         else str(own[0].parent.relative_to(root) if own[0].parent != root else root.name)
-        for own, home in zip(files, homes, strict=True)
+        for own in files
     ]
 
 

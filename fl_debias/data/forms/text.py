@@ -38,7 +38,7 @@ class TextForm(Form):
             data = data.model_copy(update={"text": "comment_text"})  # as in CivilComments
         named = (data.text or "").split(",")
         if encoding is None or isinstance(source, Path) or is_table(source):
-            table = table_of(source, data, encoding and named)
+            table = table_of(source, data, named if encoding else None)
         elif all(isinstance(text, str) for text in source):
             empty = dict.fromkeys(named, "")
             table = typed.from_rows([empty | {named[0]: text} for text in source])

@@ -19,7 +19,8 @@ from fl_debias.data.images.scan import NoImage, Scan, extremes
 
 SUFFIXES = (*ordinary.SUFFIXES, *medical.DICOM_SUFFIXES, *medical.NIFTI_SUFFIXES)
 ORIGIN = "origin"  # in a header: where a slice lies
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Facts(NamedTuple):

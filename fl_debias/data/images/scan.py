@@ -128,7 +128,7 @@ def _upright(values: Array, steps: Array) -> Array:
     lengths = np.linalg.norm(steps, axis=1).clip(1e-6)
     along = (steps / lengths[:, None])[:, ::-1].T  # [head, back, left] by the array's axes
     _, axes = linear_sum_assignment(-np.abs(along))
-    values = np.flip(values, [axis for at, axis in enumerate(axes) if along[at, axis] < 0])
+    values = np.flip(values, tuple(axis for at, axis in enumerate(axes) if along[at, axis] < 0))
     order = sorted(axes, key=lambda axis: values.shape[axis] > 1)  # a single slice stays one
     values, spacing = values.transpose(*order, 3), lengths[order[1:]]
     height, width = (values.shape[1:3] * (spacing / spacing.min()).clip(max=32)).round()

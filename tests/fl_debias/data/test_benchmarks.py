@@ -26,6 +26,7 @@ def read(name, path=None, **settings):
 
 
 def pixels(dataset):
+    assert dataset.inputs.white == 255
     return dataset.inputs.images[np.arange(len(dataset))]
 
 

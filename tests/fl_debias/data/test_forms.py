@@ -19,7 +19,9 @@ from fl_debias.data.forms.base import Form, Rows
 from fl_debias.data.forms.registry import FORMS
 from fl_debias.data.forms.table import table_of, write_list
 from fl_debias.data.inputs.given import Given, agree_given
+from fl_debias.data.settings import DataSettings
 from fl_debias.data.site import read_site
+from fl_debias.data.tables.rules import SiteMapping
 from fl_debias.inference.sources import Reader
 from fl_debias.preflight import survey
 from tests.fl_debias.data.test_datasets import config
@@ -142,6 +144,16 @@ def test_a_training_image_that_is_also_a_test_image_is_left_out():
     splits = list(splits_of(found).values())
     assert (len(splits), splits.count("test")) == (45, 6)
     assert says(found, "holds out the same input")
+
+
+def test_a_site_maps_the_names_of_its_class_folders(tmp_path):
+    saved("set/krank", IMAGES[:10]), saved("set/well", IMAGES[10:20])
+    data, mapping = (
+        DataSettings(name="image-folders"),
+        SiteMapping(codes={"label": {"krank": "ill"}}),
+    )
+    shard = read_site(data, tmp_path / "set", tmp_path, 0, "north", mapping)
+    assert shard.dataset.labels.names == ["ill", "well"]
 
 
 def test_classes_go_by_name_however_a_dataset_numbers_them():
