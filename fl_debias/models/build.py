@@ -59,10 +59,10 @@ class ModelSettings(Holder):
             else one_of(name, [*IMAGE_MODELS, "mlp", "linear", "transformer", "memory"])
         )
 
-    @field_validator("pretrained")
+    @field_validator("pretrained", mode="before")
     @classmethod
-    def _locatable(cls, source: str | None) -> str | None:
-        if source is None or source.lower() == "false":
+    def _locatable(cls, given: object) -> str | None:
+        if given is None or (source := str(given)).lower() == "false":
             return None
         if source.lower() in ("true", "imagenet"):
             return "imagenet"

@@ -42,9 +42,9 @@ class Trunk(nn.Module):
             del state[options.get("prefix", "") + name]
         return state
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **options: Any) -> None:
-        state.update({prefix + name: value for name, value in self._fixed().items()})
-        super()._load_from_state_dict(state, prefix, *args, **options)
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
+        state_dict.update({prefix + name: value for name, value in self._fixed().items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
     def _fixed(self) -> dict[str, Tensor]:
         whole = self.network.state_dict(prefix="network.")

@@ -28,7 +28,7 @@ def tiny_timm(folder, architecture="test_resnet"):
 
 
 def tiny_text(folder):
-    """A BERT that spells out words, with 16 features."""
+    """A BERT that spells out words, with 32 features."""
     import transformers
 
     torch.manual_seed(0)

@@ -69,7 +69,7 @@ class Backbone:
             inputs = {"kind": "image", "shape": [3, self.size, self.size]}
         return self.encoding() | inputs | {OPENED: True}
 
-    def costs(self) -> dict[str, int]:
+    def costs(self) -> Json:
         network, example = self.loaded(CPU), self.example()
         return {
             "width": network(example).shape[1],

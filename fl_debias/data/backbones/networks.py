@@ -59,15 +59,18 @@ class TextNetwork(nn.Module):
     def __init__(self, files: Files) -> None:
         super().__init__()
         self.body = _body(files, "text")
-        if hasattr(self.body, "pooler"):  # the mean of the tokens takes its place
-            self.body.pooler = None
+        if getattr(self.body, "pooler", None):  # the mean of the tokens takes its place
+            self.body.register_module("pooler", None)
 
     def forward(self, tokens: Tensor) -> Tensor:
         pieces = tokens.flatten(0, 1)
         is_real = pieces != PADDING
         is_first = torch.arange(pieces.shape[1], device=pieces.device) == 0  # of an empty piece
-        output = self.body(input_ids=pieces * is_real, attention_mask=(is_real | is_first).long())
-        sums = (output.last_hidden_state * is_real[:, :, None]).sum(1)
+        ids, mask = pieces * is_real, (is_real | is_first).long()
+        states = self.body(input_ids=ids, attention_mask=mask).last_hidden_state
+        if hasattr(self.body, "embeddings"):  # the last layer keeps the sense, but blurs the words
+            states = torch.cat([states, self.body.embeddings(input_ids=ids)], 2)
+        sums = (states * is_real[:, :, None]).sum(1)
         counts = (tokens != PADDING).sum((1, 2)).clamp(min=1)
         return sums.unflatten(0, tokens.shape[:2]).sum(1) / counts[:, None]
 

@@ -54,6 +54,12 @@ def test_the_default_model_and_its_stored_config(home, tmp_path, words, model, b
     assert resolve(str(tmp_path / "config.yaml"), {}) == made
 
 
+def test_from_python_the_model_may_be_false_or_a_path(home):
+    given = {"data.path": home / "64"}
+    assert resolve(None, given | {"model.pretrained": False}).model.name == "compact"
+    assert resolve(None, given | {"model.pretrained": home}).data.backbone == str(home)
+
+
 def test_a_preset_that_is_asked_for_keeps_its_model(home):
     made = config(home, "data.path=~/64", "own-images")
     assert (made.model.name, made.data.image_size) == ("compact", 64)

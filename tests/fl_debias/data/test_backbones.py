@@ -98,7 +98,10 @@ def test_every_token_of_a_long_text_counts_once(text, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(text)
     model = transformers.AutoModel.from_pretrained(text).eval()
     pieces = "a b c d e f", "g h i j k l", "m n"
-    tokens = [model(**tokenizer(own, return_tensors="pt")).last_hidden_state[0] for own in pieces]
+    outputs = [
+        model(**tokenizer(p, return_tensors="pt"), output_hidden_states=True) for p in pieces
+    ]
+    tokens = [torch.cat([o.hidden_states[-1][0], o.hidden_states[0][0]], 1) for o in outputs]
     notes = Notes(" ".join(pieces), pieces[2], "")
     actual = encoded(notes, text, tmp_path, 3, max_tokens=8)
     torch.testing.assert_close(actual[0], torch.cat(tokens).mean(0))
@@ -194,7 +197,7 @@ def test_the_default_text_model_matches_meanings_across_languages(tmp_path):
     notes = Notes(
         "The patient has a fever.", "Der Patient hat Fieber.", "患者发烧了。", "I like jazz."
     )
-    features = encoded(notes, files.FOR_TEXTS, tmp_path, 4)
+    features = encoded(notes, files.FOR_TEXTS, tmp_path, 4)[:, :384]
     likeness = torch.cosine_similarity(features[:1], features[1:])
     assert likeness[:2].min() > 0.8
     assert likeness[2] < 0.3
