@@ -8,8 +8,10 @@ from torch import Tensor
 
 from clients.node.client import Client
 from clients.phases.head import rows_for
-from fl_debias.algorithms.head import RIDGES, Rows, fit, head_of, with_head
+from fl_debias.algorithms.head import RIDGES, fit, head_of, with_head
 from fl_debias.models.split import SplitModel
+
+_SHIFT_RIDGE = 1.0  # a class that a small site has not yet seen is not ruled out
 
 
 class OwnModels(NamedTuple):
@@ -25,16 +27,12 @@ def own_models(client: Client, shared: SplitModel, counts: Tensor | None) -> Own
     head, offset = head_of(shared), torch.zeros(shared.head.in_features)
     if not len(train):
         return OwnModels(shared, offset.to(shared.device), shared)
-    alone = fit(train, RIDGES)
     moved = replace(train, offsets=train.offsets + train.outputs(head))
-    corrected = head + fit(moved, RIDGES)
-    own = _averaged(torch.cat([head[None], corrected, alone]), validation)
+    heads = torch.cat([head[None], head + fit(moved, RIDGES[::2], _SHIFT_RIDGE)])
+    # Few validation rows cannot pick one of them, so each counts by its likelihood there.
+    own = torch.tensordot((-validation.losses(heads).sum(1)).softmax(0), heads, 1)
     offset = torch.linalg.pinv(own[:, :-1], rtol=1e-4) @ (own - head)[:, -1]
     own[:, -1] -= own[:, :-1] @ offset
+    alone = fit(train, RIDGES[2:-1])
     best = alone[validation.losses(alone).sum(1).argmin()]
     return OwnModels(with_head(shared, own), offset.to(shared.head.weight), with_head(shared, best))
-
-
-def _averaged(heads: Tensor, validation: Rows) -> Tensor:
-    chances = (-validation.losses(heads).sum(1)).softmax(0)
-    return (chances[:, None, None] * heads).sum(0)

@@ -23,6 +23,7 @@ _MEMORY = 12
 _LONGEST_STEP = 4.0  # in the outputs' unit, as a root mean square over the rows
 _SETTLED = 1e-7  # of the loss, that a further step would still gain
 _ROWS_AT_ONCE = 2048
+_OWN_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,10 @@ class Fit:
     the ridges nor go on from a checkpoint. All that this one knows is in `state`.
     """
 
-    def __init__(self, state: Tensors, ridges: Tensor) -> None:
+    def __init__(self, state: Tensors, ridges: Tensor, intercept: float = _INTERCEPT_RIDGE) -> None:
         self.state = state
         self._penalty = ridges[:, None, None].repeat(1, 1, state["trial"].shape[2])
-        self._penalty[..., -1] = _INTERCEPT_RIDGE
+        self._penalty[..., -1] = intercept
 
     @staticmethod
     def start(ridges: Tensor, outputs: int, features: int) -> Tensors:
@@ -152,10 +153,11 @@ class Fit:
         return step
 
 
-def fit(rows: Rows, ridges: Tensor, steps: int = 24) -> Tensor:
+def fit(rows: Rows, ridges: Tensor, intercept: float = _INTERCEPT_RIDGE) -> Tensor:
     """The heads, where one holder has all the rows."""
-    descent = Fit(Fit.start(ridges, rows.offsets.shape[1], rows.features.shape[1]), ridges)
-    for _ in range(steps):
+    start = Fit.start(ridges, rows.offsets.shape[1], rows.features.shape[1])
+    descent = Fit(start, ridges, intercept)
+    for _ in range(_OWN_STEPS):
         descent.advance(rows.sums(descent.trial), float(rows.weights.sum()))
         if descent.is_settled:
             break

@@ -7,6 +7,7 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 
+from fl_debias import Run
 from fl_debias.preflight import shards_of, survey
 from strategies.phases import head
 from tests.support.runs import run, weights
@@ -63,3 +64,23 @@ def test_validation_chooses_the_ridge(signal, is_strong):
     folder = run(Path("run"), "data.path=rows.npz", *LINEAR, preset=None)
     ridge = [row["ridge"] for row in folder.metrics() if row.get("ridge")][-1]
     assert ridge >= 1024 if is_strong else ridge <= 1
+
+
+def test_a_clients_own_head_gains_where_it_differs_and_loses_nothing_where_it_does_not():
+    rng = np.random.default_rng(0)
+    site = np.repeat(["large", "odd", "small"], [2500, 900, 460])
+    x = rng.normal(size=(len(site), 30))
+    y = np.where(site == "odd", x[:, 0] - x[:, 1], x[:, 0] + x[:, 1]) > 0
+    split = np.where(np.arange(len(site))[::-1] < 400, "test", "train")
+    split[2500:2800] = "test"
+    np.savez("rows.npz", x=x, y=y, client=site, split=split)
+    folder = run(Path("run"), "data.path=rows.npz", *LINEAR, preset=None)
+
+    def accuracy(name, client):
+        rows = (site == name) & (split == "test")
+        return np.mean(Run(folder.path).predict(x[rows], client=client).labels == y[rows])
+
+    assert accuracy("odd", "odd") > 0.9 > 0.75 > accuracy("odd", None)
+    assert accuracy("small", "small") >= accuracy("small", None) - 0.01
+    scores = folder.summary()["stages"]["global"]
+    assert scores["personalized_accuracy"] > scores["alone_accuracy"] + 0.02
