@@ -29,8 +29,10 @@ def own_models(client: Client, shared: SplitModel, counts: Tensor | None) -> Own
         return OwnModels(shared, offset.to(shared.device), shared)
     moved = replace(train, offsets=train.offsets + train.outputs(head))
     heads = torch.cat([head[None], head + fit(moved, RIDGES[::2], _SHIFT_RIDGE)])
-    # Few validation rows cannot pick one of them, so each counts by its likelihood there.
-    own = torch.tensordot((-validation.losses(heads).sum(1)).softmax(0), heads, 1)
+    # Few validation rows cannot pick one of them, so each counts by its likelihood there. The
+    # further one strays from the shared head, the more it must show.
+    costs = validation.losses(heads).sum(1) + torch.arange(len(heads))
+    own = torch.tensordot((-costs).softmax(0), heads, 1)
     offset = torch.linalg.pinv(own[:, :-1], rtol=1e-4) @ (own - head)[:, -1]
     own[:, -1] -= own[:, :-1] @ offset
     alone = fit(train, RIDGES[2:-1])

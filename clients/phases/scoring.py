@@ -210,8 +210,9 @@ def _against(client: Client, request: Score, stage: str, answers: Tensors) -> Te
 def _figures(client: Client, counts: Tensors, answers: Tensors) -> Figures:
     task, models, by_code = client.run.schema.task, {}, {}
     training, truths = _training_rows(client), task.truths(client.data.test.labels)
-    for name in filter(answers.__contains__, ("shared", *OWN)):
-        scope = "test" if name == "shared" else name
+    for name in ("shared", *OWN):
+        if name not in answers or (scope := "test" if name == "shared" else name) not in counts:
+            continue
         sums = named_sums(task, counts, scope)
         sums = {key: table.reshape(len(table), -1).sum(1) for key, table in sums.items()}
         figures = binary.exact_figures(answers[f"scores/{name}"], truths) | task.figures(sums)
