@@ -51,14 +51,18 @@ class Worker:
             return self.pipe.recv()
         except (EOFError, OSError):
             self.end()
-            cause = "its worker process was killed, as from lack of memory."
-            log.error("A message could not be answered: %s", cause)
-            return Message(Error(0, cause), reply_to=message)
+            return _killed(message)
 
     def end(self) -> None:
         self.process.kill()
         self.process.join()
         self.pipe.close()
+
+
+def _killed(message: Message) -> Message:
+    cause = "its worker process was killed, as from lack of memory."
+    log.error("A message could not be answered: %s", cause)
+    return Message(Error(0, cause), reply_to=message)
 
 
 def _work(pipe: Connection, context: Context, bundle: bytes) -> None:
@@ -102,6 +106,8 @@ class Executor:
             except UserError as error:
                 log.error("%s", error)
                 return Message(Error(0, "its node.toml is wrong; see its log."), reply_to=message)
+            except (EOFError, OSError):  # as it started
+                return _killed(message)
             log.info("A run has begun.")
         return self.worker.answer(message, lambda: fleet.is_running(run_id))
 

@@ -83,6 +83,6 @@ class Deployment:
         for command in self.commands:
             command.process.terminate()
         for command in self.commands:
-            command.stop()
+            command.process.wait(60)
             print(command.process.args[-3:], command.output()[-2000:])
         self.network.close()
