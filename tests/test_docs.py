@@ -48,11 +48,11 @@ def test_the_example_algorithm(finished, tmp_path):
 def test_the_example_model(tmp_path):
     _, settings = write_examples(tmp_path)
     folder = run(tmp_path / "run", *(word for word in QUICK if "width" not in word), *settings)
-    assert (
-        load_model(folder.path).head.in_features
-        < load_model(folder.path, "global").head.in_features
-        == 64
+    whole, pruned = (
+        load_model(folder.path, stage, trust=["my_model:small_net"])
+        for stage in ("global", "pruned")
     )
+    assert pruned.head.in_features < whole.head.in_features == 64
 
 
 def test_the_manual_is_short_and_its_links_lead_somewhere():

@@ -81,7 +81,7 @@ def test_frozen_layers_and_constant_buffers_keep_their_values(tmp_path, name):
         tmp_path, *settings, *own, "data.share=0.3", *["bise.enabled=false"] * (name != "fedrep")
     )
     start = build_model(folder.config().model, survey(folder.config()).schema, 0).state_dict()
-    end = load_model(tmp_path, client="0").state_dict()
+    end = load_model(tmp_path, client="0", trust=[f"{__name__}:partly_frozen"]).state_dict()
     changed = {
         key.removeprefix("extractor.body.") for key in end if not torch.equal(start[key], end[key])
     }
