@@ -22,6 +22,13 @@ def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _undrawn(request, monkeypatch):
+    """Rendering takes half of a small run. The report's tests and the shared runs still do it."""
+    if request.path.parent.name != "report":
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **options: None)
+
+
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     """A small finished run. Copy it before changing it."""

@@ -1,22 +1,28 @@
 """Which settings have no effect, given the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from fl_debias.config.model import Config
 from fl_debias.config.private import UNUSED, UNUSED_ON_CLIENTS
-from fl_debias.data.effect import data_rules
+from fl_debias.data.effect import NO_IMAGES, data_rules
 from fl_debias.debiasing.stages import debiasing_stages
 from fl_debias.models.build import INITIALISABLE, PRETRAINABLE, SCALABLE
 
 
-def why_unused(config: Config, key: str) -> str | None:
-    """The reason that `key` has no effect, or None if it has one."""
-    for applies, keys, reason in _rules(config):
-        for pattern in keys.split():
+def unused(config: Config, keys: Iterable[str]) -> dict[str, str]:
+    """Those of `keys` that have no effect, each with the first reason."""
+    rules = [(own, why) for applies, each, why in _rules(config) if applies for own in each.split()]
+    found: dict[str, str] = {}
+    for key in keys:
+        for pattern, reason in rules:
             whole_section = pattern.endswith(".") and key != f"{pattern}enabled"
-            if applies and (key == pattern or (whole_section and key.startswith(pattern))):
-                return reason
-    return None
+            if key == pattern or (whole_section and key.startswith(pattern)):
+                found.setdefault(key, reason)
+    # A user's own augmentation may work on any inputs.
+    return {
+        k: why for k, why in found.items() if why != NO_IMAGES or ":" not in attrgetter(k)(config)
+    }
 
 
 def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,13 +12,11 @@ from fl_debias.algorithms.registry import ALGORITHMS, AlgorithmSettings
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import did_you_mean
 from fl_debias.base.storage import FORMAT
-from fl_debias.config import layers
-from fl_debias.config.effect import why_unused
+from fl_debias.config import effect, layers
 from fl_debias.config.layers import Flat
 from fl_debias.config.model import Config, is_state
 from fl_debias.config.pretrained import LARGE, cutting_defaults, model_recipe, require_openable
 from fl_debias.config.private import private_defaults, require_private_form
-from fl_debias.data.effect import NO_IMAGES
 from fl_debias.data.forms.registry import FORMS, recognise
 from fl_debias.data.own.roles import require_bands
 from fl_debias.data.settings import DataSettings
@@ -101,7 +98,7 @@ def combine(base: Flat, given: Flat) -> Config:
     _settle_algorithm(flat, base, given)
 
     config = _validate(flat)
-    unused = {key: reason for key in flat if (reason := _why_unused(config, key))}
+    unused = effect.unused(config, flat)
     for key in given:
         if key in unused and (key != "model.pretrained" or config.model.pretrained):
             raise UnusedSetting(key, unused[key])
@@ -115,7 +112,8 @@ def to_flat(config: Config) -> Flat:
     everything = dict(layers.flatten(config.model_dump(mode="json")))
     own = config.algorithm.build().settings.model_dump(mode="json")
     everything |= layers.flatten(own, "algorithm.")
-    return {key: value for key, value in everything.items() if not _why_unused(config, key)}
+    unused = effect.unused(config, everything)
+    return {key: value for key, value in everything.items() if key not in unused}
 
 
 def to_yaml(config: Config) -> str:
@@ -123,12 +121,6 @@ def to_yaml(config: Config) -> str:
     state = {key: flat.pop(key) for key in list(filter(is_state, flat))}
     document = {"format": FORMAT} | layers.nest(flat) | {"state": state}
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
-
-
-def _why_unused(config: Config, key: str) -> str | None:
-    """A user's own augmentation may work on any inputs."""
-    reason = why_unused(config, key)
-    return None if reason == NO_IMAGES and ":" in attrgetter(key)(config) else reason
 
 
 def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
