@@ -25,7 +25,7 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _undrawn(request, monkeypatch):
     """Rendering takes half of a small run. The report's tests and the shared runs still do it."""
-    if request.path.parent.name != "report":
+    if "report" not in request.node.nodeid:
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **options: None)
 
 

@@ -15,6 +15,7 @@ from fl_debias.config.reference import reference
 from fl_debias.debiasing.stages import STAGES, Stage
 from fl_debias.tasks.number import NumberTask
 from fl_debias.tasks.table import TASKS
+from strategies import phases
 from tests.support.runs import QUICK, prepare, run, same, weights
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -77,7 +78,7 @@ def rows(labels):
 @pytest.mark.parametrize("privacy", [[], ["privacy.epsilon=8", "privacy.steps=4"]])
 def test_the_example_phase(tmp_path, monkeypatch, privacy):
     write_examples(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(phases, "__path__", [*phases.__path__, str(tmp_path)])
     (line,) = re.findall(r"`(Stage\(.*?\))`", (DOCS / "extending.md").read_text())
     monkeypatch.setitem(STAGES, "even", stage := eval(line, {"Stage": Stage}))
     settings = *rows(lambda x, rng: (x[:, 0] > 0.7).astype(int)), "bise.finetune.enabled=false"
