@@ -30,6 +30,7 @@ from tests.support.grid import (
 )
 from tests.support.runs import QUICK, private_state, run, same, weights
 
+SECURE = "privacy.secure=true"  # then a simulation hides its words as real sites do
 TINY = "rounds=2", "bise.steps=2", "bise.finetune.steps=2", "bise.baselines=[]"
 TABLE = "data.label=outcome", "data.bias=sex", "rounds=2", "bise.enabled=false"
 
@@ -75,7 +76,7 @@ def texts():
     table = visits()
     table["text"] = [f"seen in {w} after {v} visits" for w, v in zip(table.ward, table.visits)]  # noqa: B905
     table.to_csv("notes.csv", index=False)
-    return "data.path=notes.csv", "data.text=text", "model.pretrained=false", *ROLES
+    return "data.path=notes.csv", "data.text=text", "model.pretrained=false", SECURE, *ROLES
 
 
 def arrays():
@@ -98,7 +99,8 @@ def image_list():
 @pytest.mark.parametrize("data", [a_table, texts, arrays, image_list])
 def test_own_data_keeps_its_form_and_its_result(data):
     settings = (*data(), *TINY, "analysis=false")
-    grid, folder = rehearsal(*settings, preset=None)
+    grid, folder = rehearsal(*settings, preset=None, changes={SECURE}.intersection(settings))
+    grid.deploy()
     simulated = run(Path("simulated"), *settings, preset=None)
     assert same(weights(grid.finish(folder), "finetuned"), weights(simulated, "finetuned"))
     assert not list(Path("parts").rglob("pixels.npy"))
