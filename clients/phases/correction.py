@@ -11,6 +11,7 @@ from clients.phases.head import rows_for
 from fl_debias.algorithms.head import RIDGES, fit, head_of, with_head
 from fl_debias.models.split import SplitModel
 
+_TRUSTED_ROWS = 300  # with so many of its own, a client starts from half of the shared head
 _SHIFT_RIDGE = 1.0  # a class that a small site has not yet seen is not ruled out
 
 
@@ -27,12 +28,12 @@ def own_models(client: Client, shared: SplitModel, counts: Tensor | None) -> Own
     head, offset = head_of(shared), torch.zeros(shared.head.in_features)
     if not len(train):
         return OwnModels(shared, offset.to(shared.device), shared)
-    moved = replace(train, offsets=train.offsets + train.outputs(head))
-    heads = torch.cat([head[None], head + fit(moved, RIDGES[::2], _SHIFT_RIDGE)])
-    # Few validation rows cannot pick one of them, so each counts by its likelihood there. The
-    # further one strays from the shared head, the more it must show.
-    costs = validation.losses(heads).sum(1) + torch.arange(len(heads))
-    own = torch.tensordot((-costs).softmax(0), heads, 1)
+    # The shared head fits these rows already, and would leave a correction nothing to learn.
+    start = head * _TRUSTED_ROWS / (_TRUSTED_ROWS + len(train))
+    moved = replace(train, offsets=train.offsets + train.outputs(start))
+    heads = torch.cat([head[None], start + fit(moved, RIDGES[2::2], _SHIFT_RIDGE)])
+    # Few validation rows cannot pick one of them, so each counts by its likelihood there.
+    own = torch.tensordot((-validation.losses(heads).sum(1)).softmax(0), heads, 1)
     offset = torch.linalg.pinv(own[:, :-1], rtol=1e-4) @ (own - head)[:, -1]
     own[:, -1] -= own[:, :-1] @ offset
     alone = fit(train, RIDGES[2:-1])

@@ -29,13 +29,13 @@ class _TwoModels(Release):
     first: Tensors
     later: Tensors
     plan: Plan  # of the later one
+    features: dict[str, int]  # how many each has
     counts: Tensor  # the groups that BISE balances
 
     def size(self, schema: Schema, model: str) -> tuple[int, int]:
         """A head for each answer, on so many features and a constant. More are projected."""
         answers = len(schema.task.tables(self.counts))
-        features = getattr(self, model)["head.weight"].shape[1]
-        return answers, 1 + min(features, math.isqrt(_MOST_PRODUCTS // answers))
+        return answers, 1 + min(self.features[model], math.isqrt(_MOST_PRODUCTS // answers))
 
 
 @dataclass(frozen=True, kw_only=True)

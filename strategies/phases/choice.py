@@ -117,6 +117,7 @@ def _on_training_rows(
     )
     both: dict[str, Any] = {"plan": later.plan, "counts": session.counts}
     both |= {"first": snapshot(first), "later": snapshot(later.model)}
+    both["features"] = {"first": first.head.in_features, "later": later.model.head.in_features}
     _, weight, squared = validation.reshape(TERMS, -1).sum(1)[:3]
     worth, heads, inverses = weight**2 / squared * sizes.train / max(1, sizes.validation), {}, {}
     if worth < _ROWS_FOR_A_FEATURE * first.head.in_features:

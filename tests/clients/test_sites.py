@@ -74,7 +74,7 @@ def a_table():
 
 def texts():
     table = visits()
-    table["text"] = [f"seen in {w} after {v} visits" for w, v in zip(table.ward, table.visits)]  # noqa: B905
+    table["text"] = [f"case {row} was seen in {ward} today" for row, ward in enumerate(table.ward)]
     table.to_csv("notes.csv", index=False)
     return "data.path=notes.csv", "data.text=text", "model.pretrained=false", SECURE, *ROLES
 

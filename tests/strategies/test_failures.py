@@ -189,6 +189,6 @@ def test_an_exceptions_text_stays_on_the_client(tmp_path, monkeypatch):
 
 
 def test_a_file_from_a_later_release_is_refused(tmp_path):
-    (tmp_path / "later.json").write_text('{"format": 2}')
+    (tmp_path / "later.json").write_text('{"format": 3}')
     with pytest.raises(RunError, match="upgrade"):
         storage.read_json(tmp_path / "later.json")

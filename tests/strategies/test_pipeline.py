@@ -64,7 +64,7 @@ def test_the_run_folder(finished):
         3,
     ]
     page = finished.report_file.read_text()
-    assert page.count('src="data:image/png') == 12
+    assert page.count('src="data:image/png') == 11
     assert not re.search(r'(src|href)="(?!data:)', page)
 
 

@@ -53,7 +53,7 @@ def _by_layer(
     seen, logits = {}, inputs
     for name, layer in layers:
         features, logits = logits, logits.relu() if isinstance(layer, nn.ReLU) else layer(logits)
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d) and logits.requires_grad:
             seen[f"extractor.{name}" if name else "head"] = layer, features.detach(), logits
     total = loss(logits, features, *columns).sum()
     slopes = torch.autograd.grad(total, [output for _, _, output in seen.values()])
