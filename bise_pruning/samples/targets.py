@@ -136,6 +136,10 @@ class Labels(Target):
     def offsets(self, counts: Tensor) -> Tensor:
         return (counts[1::2] / counts[::2]).log()
 
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Summed over the labels, so that each is learnt as fast as it would be alone."""
+        return self.losses(outputs, labels).sum(1).mean()
+
 
 class Number(Target):
     """Labels are [rows] of numbers, and the one output is in their unit. A code is a band."""

@@ -161,7 +161,9 @@ def test_baselines_and_inferred_bias(tmp_path, where):
         == stages["pruned"]["parameters"]
     )
     worst_stage = min(stages[name]["balanced_accuracy"] for name in ("pruned", "finetuned"))
-    wins = re.findall(r"A baseline wins: .*? reaches ([\d.]+)%", folder.report_file.read_text())
+    wins = re.findall(
+        r"A baseline wins: .*? reaches balanced accuracy ([\d.]+)%", folder.report_file.read_text()
+    )
     assert wins
     assert all(float(figure) > 100 * worst_stage + 1 for figure in wins)
     last_layer = storage.read_tensors(max((folder.checkpoints / "last-layer").iterdir()))[0]
