@@ -3,7 +3,7 @@
 import io
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fl_debias.base.errors import UserError
@@ -63,7 +63,7 @@ def _require_offered(offers: Offers, config: Config) -> None:
     """Of the columns that no setting names, the site's reader leaves out those not offered."""
     data = config.data
     labels = [] if data.label in (None, *offers.label) else str(data.label).split(",")
-    named = {
+    named: dict[str, Sequence[str | None]] = {
         "label": [name.strip() for name in labels],
         "features": [data.text, data.image, *data.features],
         "bias": data.bias,

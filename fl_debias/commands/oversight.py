@@ -37,7 +37,7 @@ def print_sent(console: Console, path: Path, run: str | None) -> None:
     node, runs = SiteFolder.open(path).node(), defaultdict(list)
     for entry in node.logged():
         runs[str(entry.get("run") or "(unnamed)")].append(entry)
-    chosen = [run] if run in runs else [name for name in runs if name.startswith(run or "")]
+    chosen = [run] if run and run in runs else [name for name in runs if name.startswith(run or "")]
     if run and not chosen:
         hint = did_you_mean(run, runs) if runs else ""
         raise UserError(printable(f"This site has taken part in no run '{run}'. {hint}"))

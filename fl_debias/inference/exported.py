@@ -68,7 +68,7 @@ def read_export(path: Path, lent: Lent) -> Trained:
 
 def _from_onnx(path: Path) -> tuple[str | bytes, Tensors]:
     onnx = import_extra("onnx", "onnx")
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
 
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)

@@ -23,7 +23,8 @@ def describe(run: Path) -> list[str]:
         lines = ["running"]
         with suppress(storage.UnreadableFile):
             now = storage.read_json(run / "progress.json")
-            lines = [f"running: {now['phase']}, {now['done']} of {now['total']}", now.get("note")]
+            done = f"{now['done']} of {now['total']}"
+            lines = [f"running: {now['phase']}, {done}", now.get("note", "")]
         return [*filter(None, lines), f"`fl-debias stop {run}` ends it."]
     if status == "completed":
         return [f"completed. The report is {run / 'report.html'}."]

@@ -68,8 +68,9 @@ class TextNetwork(nn.Module):
         is_first = torch.arange(pieces.shape[1], device=pieces.device) == 0  # of an empty piece
         ids, mask = pieces * is_real, (is_real | is_first).long()
         states = self.body(input_ids=ids, attention_mask=mask).last_hidden_state
-        if hasattr(self.body, "embeddings"):  # the last layer keeps the sense, but blurs the words
-            states = torch.cat([states, self.body.embeddings(input_ids=ids)], 2)
+        # The last layer keeps the sense, but blurs the words.
+        if (embed := getattr(self.body, "embeddings", None)) is not None:
+            states = torch.cat([states, embed(input_ids=ids)], 2)
         sums = (states * is_real[:, :, None]).sum(1)
         counts = (tokens != PADDING).sum((1, 2)).clamp(min=1)
         return sums.unflatten(0, tokens.shape[:2]).sum(1) / counts[:, None]

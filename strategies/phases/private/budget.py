@@ -40,7 +40,7 @@ def share_of_one(config: Config, purpose: str) -> float:
         "groups": ("groups", 1),
         "centre": ("centre", config.model.name == "linear"),
         "features": ("features", config.rounds * pulls_means(config)),
-        "decision": ("decision", sum(not s.is_baseline for s in stages) * calibrates(config)),
+        "decision": ("decision", len(stages) * calibrates(config)),
     } | {stage.name: (stage.phase, steps_of(config, stage)) for stage in stages}
     total = sum(_WEIGHTS.get(kind, _OTHER_PHASE) for kind, count in releases.values() if count)
     kind, count = releases[purpose]

@@ -87,7 +87,7 @@ def test_deploying_again_adds_a_site_and_keeps_the_others_working():
     deploy("localhost", ["north", "south"], OUT)
     changed = {path.name for path, content in before.items() if path.read_bytes() != content}
     assert changed == {"server.crt", "server.key", "peers.txt"}
-    config = resolve("demo", {"coordinator": str(OUT / "coordinator")})
+    config = resolve("demo", {"coordinator": str(OUT / "coordinator"), "privacy.secure": False})
     assert (with_sites(config).sites, config.quorum) == (["north", "south"], 0.5)
 
 
