@@ -59,13 +59,14 @@ def is_telling(finding: Finding) -> bool:
 
 def served_worst(table: Tensor, codes: list[str], values: list[str]) -> list[Json]:
     rows, _, _, losses, hits = table
-    means = torch.where(rows >= _FEWEST_ROWS, losses / rows, -1).flatten()
+    is_listed = (rows >= _FEWEST_ROWS) & (hits < rows)
+    means = torch.where(is_listed, losses / rows, -1).flatten()
     cells = [divmod(int(at), len(values)) for at in means.argsort(descending=True)[:_WORST]]
     return [
         {"label": codes[at[0]], "value": values[at[1]], "rows": int(rows[at])}
         | {"loss": float(losses[at] / rows[at]), "right": float(hits[at] / rows[at])}
         for at in cells
-        if rows[at] >= _FEWEST_ROWS
+        if is_listed[at]
     ]
 
 

@@ -219,7 +219,7 @@ def _findings(summary: Summary, changes: list[Json]) -> Iterator[str]:
 def _costs(summary: Summary) -> Iterator[str]:
     stages, name, task = summary["stages"], used_stage(summary), task_of(summary)
     used, start = stages[name], stages[GLOBAL.name]
-    if used["parameters"] < start["parameters"]:
+    if used["parameters"] < 0.99 * start["parameters"]:
         yield (
             f"It has {1 - used['parameters'] / start['parameters']:.0%} fewer parameters and needs "
             f"{1 - used['macs'] / start['macs']:.0%} less arithmetic."
