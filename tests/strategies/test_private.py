@@ -427,7 +427,8 @@ def test_late_and_held_out_clients_baselines_and_public_data_for_bise():
     summary = run(Path("run"), *how, every, preset=None).summary()
     assert len(summary["baselines"]) == 4
     assert summary["stages"]["global"]["held_out_accuracy"] is not None
-    assert 7.9 < summary["privacy"]["epsilon"] <= 8
+    # Where nothing is pruned, several stages have one model, whose histogram is paid for once.
+    assert 7.8 < summary["privacy"]["epsilon"] <= 8
 
     central = "bise.where=central", "bise.data_path=visits.csv", "bise.batch_size=32"
     folder = run(Path("central"), *how, *central, preset=None)
