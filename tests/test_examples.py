@@ -73,7 +73,8 @@ def plain(tmp_path_factory):
 def test_every_example_is_one_that_is_run_here():
     scripts = {str(path.relative_to(APP.parent)) for path in APP.parent.rglob("*.py")}
     outside_the_app = {name for name in scripts if not name.startswith("quickstart/digits_app/")}
-    assert outside_the_app == {"quickstart/simulate.py", "quickstart/prune.py"}
+    scripts = {"quickstart/simulate.py", "quickstart/prune.py"}
+    assert outside_the_app == scripts | {"predict_with_onnx.py"}  # that one runs in test_export.py
 
 
 def test_adding_dbe_changes_at_most_ten_lines(plain):
