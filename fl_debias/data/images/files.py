@@ -107,7 +107,10 @@ def _facts(path: Path) -> Facts:
 
 
 def facts_of(scan: Scan, side: int) -> Facts:
-    looks = hashlib.sha256(scan.values.tobytes()).hexdigest()[:32]
+    values = scan.values.astype("uint8") if scan.values.dtype == bool else scan.values
+    # From its darkest value, so that a copy which is stored inverted looks the same.
+    lightness = values.max() - values if scan.is_negative else values - values.min()
+    looks = hashlib.sha256(lightness.tobytes()).hexdigest()[:32]
     slices = len(scan.values) if scan.steps is None else min(scan.values.shape[:3])
     place = f"{scan.origin} {scan.header.get('InstanceNumber')}"
     header = scan.header | ({} if scan.origin is None else {ORIGIN: place})

@@ -20,7 +20,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 from fl_debias import Predictor
 from fl_debias.base.errors import UserError
 from fl_debias.data.forms.registry import FORMS
-from fl_debias.data.images.files import read_file, survey
+from fl_debias.data.images.files import facts_of, read_file, survey
 from fl_debias.data.images.scan import viewed
 from fl_debias.data.inputs.pixels import image_encoding
 from fl_debias.data.settings import DataSettings
@@ -240,3 +240,9 @@ def test_a_site_keeps_every_level_of_a_scan_and_asks_about_mixed_depths(tmp_path
     with pytest.raises(UserError, match=r"differ in their depth.*1\.png fits 0 to 65535"):
         first()
     np.testing.assert_allclose(first(window="each"), ramp / 4095, atol=1e-5)
+
+
+def test_an_inverted_copy_is_a_repeat():
+    files = [dicom("a", noise(0)), dicom("b", noise(0), inverted=True), dicom("c", noise(1))]
+    one, inverted, other = (facts_of(*read_file(file, 32)).looks for file in files)
+    assert one == inverted != other
