@@ -190,5 +190,5 @@ def test_an_exceptions_text_stays_on_the_client(tmp_path, monkeypatch):
 
 def test_a_file_from_a_later_release_is_refused(tmp_path):
     (tmp_path / "later.json").write_text('{"format": 3}')
-    with pytest.raises(RunError, match="upgrade"):
+    with pytest.raises(UserError, match=r"format 3.*upgrade"):
         storage.read_json(tmp_path / "later.json")
