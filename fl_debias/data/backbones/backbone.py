@@ -111,7 +111,7 @@ class Backbone:
 
     def loaded(self, device: torch.device) -> nn.Module:
         """The one that this process shares."""
-        return _loaded(self, device)
+        return _loaded(self, self.files, device)
 
     def example(self) -> Tensor:
         """One row, with one piece or slice."""
@@ -163,5 +163,6 @@ class Backbone:
 
 
 @lru_cache(maxsize=1)
-def _loaded(backbone: Backbone, device: torch.device) -> nn.Module:
+def _loaded(backbone: Backbone, files: Files, device: torch.device) -> nn.Module:
+    """The `files` are part of the key: the weights are mapped from them, and change with them."""
     return backbone.network().to(device)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Files:
     name: str
     folder: Path
     reads: str  # images or texts
+    changed: tuple[int, ...] = ()  # when each file did, so that nothing stale is remembered
 
     @property
     def weights(self) -> list[Path]:
@@ -73,12 +74,12 @@ def locate(name: str, reads: str) -> Files:
             "a .bin or .pth file are pickles, which are never read: save them with save_pretrained."
         )
     present = filter(Path.is_file, files.folder.iterdir())
-    return _remembered(files, tuple(path.stat().st_ctime_ns for path in present))
+    return _remembered(replace(files, changed=tuple(path.stat().st_ctime_ns for path in present)))
 
 
 @lru_cache(maxsize=4)
-def _remembered(files: Files, version: tuple[int, ...]) -> Files:
-    """With its checksum, until a file changes."""
+def _remembered(files: Files) -> Files:
+    """With its checksum."""
     return files
 
 
