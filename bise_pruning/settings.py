@@ -38,9 +38,8 @@ class SearchSettings(Settings):
     """Where every mask logit starts."""
     halvings: int = Field(default=4, ge=0, le=30)
     """The search has this many equal stages; tau starts at 1 and halves after each."""
-    optimizer: Literal["adam", "sgd", "fisher"] = "adam"
-    """For the mask logits. SGD has momentum 0.9 and weight decay 1e-4. `fisher` is for a sparsity
-    and a head that is fitted again: it closes the gates with the least squared gradients."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """For the mask logits. SGD has momentum 0.9 and weight decay 1e-4."""
     lr: float | None = Field(default=None, gt=0)
     """By default 0.01 for SGD, and for Adam 20 divided by the number of steps."""
     probe_lr: float = Field(default=0.1, gt=0)
@@ -87,13 +86,7 @@ class SearchSettings(Settings):
         """A round is a step or an epoch, as the schedule has it."""
         return self.steps if self.schedule == "sampled" else self.epochs
 
-    @property
-    def has_random_gates(self) -> bool:
-        return self.gates == "random" and self.optimizer != "fisher"
-
     def tau(self, round_: int) -> float:
-        if self.optimizer == "fisher":
-            return 1.0
         return 0.5 ** ((round_ - 1) * self.halvings // self.rounds)
 
     def trains_probes(self, round_: int) -> bool:

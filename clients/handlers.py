@@ -15,6 +15,7 @@ from clients.node.store import saving_together
 from clients.phases import (
     crossfit,
     crowds,
+    cutting,
     features,
     finetune,
     head,
@@ -44,7 +45,14 @@ from fl_debias.protocol.masks import request_digest
 from fl_debias.protocol.releases import Release
 from fl_debias.protocol.requests import A, Question, Request
 from fl_debias.protocol.scoring import Choose, CountTestScores, OwnFigures, Score
-from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
+from fl_debias.protocol.search import (
+    LayerMoments,
+    MaskEpoch,
+    MaskGradient,
+    MaskSaliency,
+    TrainProbes,
+    ValidateMasks,
+)
 from fl_debias.protocol.secure import Deal, OfferKey, Unmask
 from fl_debias.protocol.sums import S, Sum, Total, encode
 from fl_debias.protocol.suspects import Cluster, Examine, TakeAsBias
@@ -85,6 +93,8 @@ adds(TrainProbes, search.train_probes)
 adds(MaskGradient, search.gradient)
 adds(MaskEpoch, search.epoch)
 adds(ValidateMasks, search.validate)
+adds(MaskSaliency, cutting.saliencies)
+adds(LayerMoments, cutting.moments)
 adds(Finetune, finetune.finetune)
 adds(CountHits, finetune.hits)
 releases(FeatureMoments, crossfit.moments)

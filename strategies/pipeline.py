@@ -121,8 +121,8 @@ def _phase(config: Config, stage: Stage) -> Phase:
     # Only steps can follow the errors of the worst group.
     if config.fits_head and stage.phase == "finetune" and config.goal != "worst-group":
         return head.refit
-    if cuts_backbone(config) and stage.phase in ("search", "random", "magnitude"):
-        return backbone.cutting(PHASES[stage.phase])
+    if cuts_backbone(config) and stage.phase in backbone.CUTS:
+        return backbone.cut
     return PHASES[stage.phase]
 
 

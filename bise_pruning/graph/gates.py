@@ -1,6 +1,8 @@
 """Gates on a frozen model, placed so that closing one equals removing its unit."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -36,7 +38,7 @@ class GatedModel:
         self.model = eval_copy(model).requires_grad_(False)
         self.device = device_of(model)
         self._gates = self._features = torch.empty(0)
-        self._rows = 0
+        self._rows, self._closes_to_means = 0, False
         self._values = sum(size.outputs * size.uses for size in structure.sizes) / TRACED_ROWS
 
         always_open, widths = structure.units, widths_of(self.model)
@@ -69,6 +71,15 @@ class GatedModel:
         logits, features = map(torch.cat, zip(*results, strict=True))
         return logits, features
 
+    @contextmanager
+    def closing_to_means(self) -> Iterator[None]:
+        """Meanwhile a closed gate passes on its unit's mean over the batch, in place of 0."""
+        self._closes_to_means = True
+        try:
+            yield
+        finally:
+            self._closes_to_means = False
+
     def _call(
         self, inputs: Inputs, gates: Tensor, target: Target, part: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -84,8 +95,12 @@ class GatedModel:
         if len(gates) not in (1, rows := x.shape[batch]):  # windows or tokens, folded into it
             gates = gates[torch.arange(rows, device=x.device) * len(gates) // rows]
         shape[batch] = len(gates)
-        shape[-1 if isinstance(layer, nn.Linear) else 1] = -1
-        gated = x * gates.view(shape)
+        shape[axis := x.dim() - 1 if isinstance(layer, nn.Linear) else 1] = -1
+        if self._closes_to_means:
+            mean = x.detach().mean([own for own in range(x.dim()) if own != axis], keepdim=True)
+            gated = mean + (x - mean) * gates.view(shape)
+        else:
+            gated = x * gates.view(shape)
         kwargs = {key: gated if value is x else value for key, value in kwargs.items()}
         return tuple(gated if value is x else value for value in args), kwargs
 

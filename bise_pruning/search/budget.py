@@ -17,9 +17,6 @@ from bise_pruning.settings import SearchSettings
 # Shares of the search: the allowance stops falling, and the masks begin to meet it exactly.
 RAMP, SETTLED = 0.6, 0.75
 LARGEST_MOVE = 1.0  # of a logit, in a round
-# Against a transformer's first. Damage there spreads through all the layers, while a head that is
-# fitted again makes up for much of what the last ones did. No gradient shows either.
-LAST_LAYERS_PRICE = 1e5
 _SHUT = -1e-6
 
 
@@ -34,8 +31,6 @@ class Budget:
 
     def require_reachable(self) -> None:
         if not self.targets:
-            if self.settings.optimizer == "fisher":
-                raise BiseError("optimizer='fisher' needs a sparsity or a mac_sparsity.")
             return
         least = self.structure.shares(self._mask(-torch.ones(self.structure.units)))
         for measure, share in self.targets.items():
@@ -49,9 +44,7 @@ class Budget:
     def steer(self, masks: Masks, round_: int) -> None:
         """After the round's steps."""
         logits, done = masks.logits.detach().cpu(), round_ / self.settings.rounds
-        if self.settings.optimizer == "fisher":
-            logits = self._ranked(masks.variance.cpu(), 1 - max(0, 1 - done / SETTLED) ** 2)
-        elif self.targets:
+        if self.targets:
             logits = self._charged(logits, masks.variance.cpu(), round_)
         masks.logits.copy_(self.settled(logits) if done > SETTLED else logits)
 
@@ -61,23 +54,19 @@ class Budget:
             return logits
         scores = logits.detach().cpu()
         if self.targets:
-            scores = self._ranks(scores, 1)
+            scores = self._ranks(scores)
         keep = self._mask(scores).to(logits.device)
         return torch.where(keep, logits.clamp(min=0), logits.clamp(max=_SHUT))
 
-    def _ranks(self, scores: Tensor, progress: float) -> Tensor:
+    def best_for_the_cost(self, worth: Tensor) -> Tensor:
+        """The mask that meets the targets with the units that are worth most for what they cost."""
+        costs = self._costs(torch.ones_like(worth), 1).clamp(min=1e-30)
+        return self._mask(self._ranks(worth / costs))
+
+    def _ranks(self, scores: Tensor) -> Tensor:
         """Counted from the worst unit that may stay."""
         order = scores.argsort(stable=True).argsort().float()
-        bound = _least(lambda x: self._excess(self._mask(order - x), progress) <= 0, 0, len(order))
-        return order - bound
-
-    def _ranked(self, variance: Tensor, progress: float) -> Tensor:
-        """Fisher pruning (Theis et al., 2018). Its logits are so near 0 that all have one slope."""
-        costs = self._costs(torch.ones_like(variance), progress).clamp(min=1e-30)
-        if any(size.products for size in self.structure.sizes):
-            sizes = torch.tensor([group.size for group in self.structure.groups])
-            costs *= LAST_LAYERS_PRICE ** torch.linspace(0, 1, len(sizes)).repeat_interleave(sizes)
-        return 1e-3 / len(costs) * self._ranks(variance / costs, progress)
+        return order - _least(lambda x: self._excess(self._mask(order - x), 1) <= 0, 0, len(order))
 
     def _charged(self, logits: Tensor, variance: Tensor, round_: int) -> Tensor:
         tau, ramp = self.settings.tau(round_), round_ / (RAMP * self.settings.rounds)

@@ -41,7 +41,7 @@ class LocalSource:
         labels, biases = self.samples.labels[indices], self.samples.biases[indices]
         conflicting = self.weights.conflicting(self.codes[indices], biases).to(device)
         labels, biases = labels.to(device), biases.to(device)
-        if self.settings.has_random_gates:
+        if self.settings.gates == "random":
             chances = torch.sigmoid(logits.detach() / tau)
             open_ = torch.rand(len(indices), len(logits), device=device) < chances
         else:

@@ -37,8 +37,7 @@ class Masks(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = settings
-        start = 0.0 if settings.optimizer == "fisher" else settings.initial_logit
-        self.logits = nn.Parameter(torch.full((units,), start))
+        self.logits = nn.Parameter(torch.full((units,), settings.initial_logit))
         self.probes = nn.ModuleList(nn.Linear(features, size) for size in bias_sizes)
         for parameter in self.probes.parameters():
             nn.init.zeros_(parameter)
@@ -72,9 +71,7 @@ class Masks(nn.Module):
         if gradient is None or not gradient.isfinite().all():
             raise BiseError("The mask search diverged: its gradient is not finite.")
         logits, gradients = [self.logits.data], [gradient]
-        if self.settings.optimizer == "fisher":  # the budget sets the logits from this
-            self.variance += gradient.square() / gradient.square().sum().clamp(min=1e-30)
-        elif self.settings.optimizer == "sgd":
+        if self.settings.optimizer == "sgd":
             sgd(logits, gradients, [self.momentum], lr=self.settings.lr or 0.01, **_SGD)
         else:
             moments: Any = [self.momentum], [self.variance], [], [self.steps.float().cpu()]

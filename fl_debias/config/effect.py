@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from fl_debias.config.model import Config
+from fl_debias.config.pretrained import cuts_backbone
 from fl_debias.config.private import UNUSED, UNUSED_ON_CLIENTS
 from fl_debias.data.effect import NO_IMAGES, data_rules
 from fl_debias.debiasing.stages import debiasing_stages
@@ -80,9 +81,12 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield bise.enabled is False, silenced, "bise.enabled is false"
     may_debias = config.debiases or config.may_take_site
     yield not may_debias, silenced, "the data has no bias labels and bise.enabled is not true"
+    learning = "schedule epochs gamma gates initial_logit halvings optimizer lr select augment"
+    probes = "bise.probe_lr bise.probe_momentum bise.probe_weight_decay bise.probe_epochs"
+    of_gates = " ".join([*(f"bise.{key}" for key in learning.split()), probes, "bise.max_rows"])
+    yield cuts_backbone(config), of_gates, "a backbone's units are ranked, and no gate is learnt"
     yield bise.schedule == "sampled", "bise.epochs", "bise.schedule is sampled"
     yield bise.schedule == "epochs", "bise.steps", "bise.schedule is epochs"
-    probes = "bise.probe_lr bise.probe_momentum bise.probe_weight_decay bise.probe_epochs"
     yield bise.gamma == 0, probes, "bise.gamma is 0"
     yield bise.select == "last", "bise.weigh_validation", "bise.select is last"
     yield bise.where == "federated", "bise.data_path", "bise.where is federated"

@@ -17,11 +17,8 @@ _TARGETS = "bise.mac_sparsity", "bise.sparsity"
 # Each row of a step passes through the backbone, and each baseline needs features of its own.
 _CUTTING: Flat = {
     "bise.enabled": True,
-    "bise.optimizer": "fisher",
-    "bise.steps": 20,
-    "bise.batch_size": 32,
-    "bise.probe_epochs": 0,
-    "bise.select": "last",
+    "bise.steps": 2,
+    "bise.batch_size": 64,
     "bise.multiple": 16,
     "bise.baselines": [],
     "bise.finetune.enabled": False,

@@ -25,6 +25,8 @@ _PHASES = {
     "train": "training",
     "identifier": "bias identifier",
     "search": "mask search",
+    "balanced": "unbiased head",
+    "mend": "mending the cut",
     "analysis": "MDL and t-SNE",
 }
 _SECONDS_BETWEEN_LINES = 10
@@ -68,7 +70,7 @@ def progress_display(
         if (note := now.get("note")) and note not in notes:
             notes.add(note)
             console.print(note)
-        phase = now["phase"]
+        phase = "mend" if now["phase"].startswith("mend-") else now["phase"]
         title = _PHASES.get(phase) or (STAGES[phase].title if phase in STAGES else phase)
         is_new = title not in tasks
         if is_new:

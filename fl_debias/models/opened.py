@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import dropwhile
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 
 from bise_pruning.graph.cost import count_macs, count_parameters
-from bise_pruning.graph.structure import Plan
 from fl_debias.base.errors import UserError
 from fl_debias.data.backbones.backbone import OPENED, Backbone
 from fl_debias.data.dataset import Schema
@@ -17,6 +16,7 @@ from fl_debias.models.linear import linear
 from fl_debias.models.split import SplitModel
 
 _PLACE = "extractor.0.network."
+T = TypeVar("T")
 
 
 class Trunk(nn.Module):
@@ -77,8 +77,8 @@ def opened(schema: Schema) -> Schema:
     return replace(schema, encoding=Backbone.of(schema.encoding).opened_encoding())
 
 
-def inside_backbone(plan: Plan) -> Plan:
-    return {name.removeprefix(_PLACE): own for name, own in plan.items()}
+def inside_backbone(named: dict[str, T]) -> dict[str, T]:
+    return {name.removeprefix(_PLACE): own for name, own in named.items()}
 
 
 def costs(model: nn.Module, example: Tensor, schema: Schema) -> dict[str, int]:

@@ -5,11 +5,12 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from bise_pruning.graph.mending import moments_size
 from bise_pruning.graph.structure import Structure
 from fl_debias.base.tensors import Tensors
 from fl_debias.data.dataset import Schema
 from fl_debias.protocol.requests import BadReply, Request, Sizes, require_share
-from fl_debias.protocol.sums import Number, Numbers, Sum
+from fl_debias.protocol.sums import Changes, Number, Numbers, Sum, zeros
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class MaskGradient(_ForMasks):
     """The gradients of each client's part of one batch."""
 
 
+class MaskSaliency(_ForMasks):
+    """In the place of the logits: how much the outputs of some rows depend on each unit."""
+
+
 class MaskEpoch(_ForMasks):
     """The masks and probes after each client's pass over its data."""
 
@@ -81,3 +86,24 @@ class ValidateMasks(Searching, Request[HitSums]):
             sizes.validation > 0
         ):
             raise BadReply("its validation counts are impossible.")
+
+
+@dataclass(frozen=True)
+class MomentSums(Sum):
+    layers: Changes  # times the client's share
+
+
+@dataclass(frozen=True)
+class LayerMoments(Request[MomentSums]):
+    """The mean products of some layers' inputs, from which a cut backbone is mended."""
+
+    model: Tensors
+    counts: Tensor
+    inputs: dict[str, int]  # how many each layer has
+
+    def layout(self, schema: Schema) -> MomentSums:
+        return MomentSums({name: zeros(moments_size(size)) for name, size in self.inputs.items()})
+
+    def check(self, sums: MomentSums, sizes: Sizes) -> None:
+        if any(own[-1] <= 0 for own in sums.layers.values()):
+            raise BadReply("its moments are of no rows.")

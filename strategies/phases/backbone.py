@@ -6,18 +6,30 @@ which, so each stage has its own, and is stored with it.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
+from bise_pruning.graph.mending import mends, moments_size
+from bise_pruning.graph.structure import Plan
 from fl_debias.base.storage import Json
+from fl_debias.base.tensors import Tensors, snapshot
 from fl_debias.config.pretrained import cuts_backbone
 from fl_debias.data.backbones.backbone import Backbone
 from fl_debias.debiasing.stages import GLOBAL, Stage
+from fl_debias.folders.checkpoints import Checkpoint
 from fl_debias.models.opened import inside_backbone, opened
 from fl_debias.models.saved import SavedModel
 from fl_debias.models.split import SplitModel
-from strategies.phases import features, head
+from fl_debias.protocol.search import LayerMoments
+from strategies.phases import features, head, search
 from strategies.session import Made, Session
 
-Phase = Callable[[Session, Stage, Made], Made]
+CUTS: dict[str, Callable[[Session, Stage, Made], Made]] = {
+    "search": partial(search.prune, source=search.BySaliency),
+    "random": search.prune_at_random,
+    "magnitude": search.prune_by_magnitude,
+}
+_MOST_MOMENTS = 1 << 24  # in a reply
 
 
 def unfrozen(session: Session) -> SplitModel:
@@ -27,20 +39,17 @@ def unfrozen(session: Session) -> SplitModel:
     return _opened(session, head.fitted(session, "head", centred, False, head.EXCHANGES).model)
 
 
-def cutting(prune: Phase) -> Phase:
-    """`prune`, applied to the backbone."""
-
-    def cut(session: Session, stage: Stage, start: Made) -> Made:
-        if not stage.is_baseline:  # or the search would keep what the biased head needs
-            start = head.fitted(session, "balanced", start, True, head.EXCHANGES)
-        pruned = prune(session, stage, Made(_opened(session, start.model)))
-        whole = Backbone.of(session.federation.schema.encoding)
-        _turn_to(session, whole.without(inside_backbone(pruned.plan)).encoding())
-        features.compute(session)
-        centred = Made(head.centred(session, session.initial_model(), f"centre-{stage.name}"))
-        return replace(head.refit(session, stage, centred), found=pruned.found)
-
-    return cut
+def cut(session: Session, stage: Stage, start: Made) -> Made:
+    if not stage.is_baseline:  # or the search would keep what the biased head needs
+        start = head.fitted(session, "balanced", start, True, head.EXCHANGES)
+    model = _opened(session, start.model)
+    pruned = CUTS[stage.phase](session, stage, Made(model))
+    changes = inside_backbone(_mends(session, stage, model, pruned.plan))
+    whole = Backbone.of(session.federation.schema.encoding)
+    _turn_to(session, whole.without(inside_backbone(pruned.plan), changes).encoding())
+    features.compute(session)
+    centred = Made(head.centred(session, session.initial_model(), f"centre-{stage.name}"))
+    return replace(head.refit(session, stage, centred), found=pruned.found)
 
 
 def begin(session: Session, stage: Stage) -> None:
@@ -48,6 +57,24 @@ def begin(session: Session, stage: Stage) -> None:
     if cuts_backbone(session.config) and stage is not GLOBAL:
         start = SavedModel.read(session.folder.models / (stage.start or GLOBAL.name))
         _turn_to(session, start.schema.encoding)
+
+
+def _mends(session: Session, stage: Stage, model: SplitModel, plan: Plan) -> Tensors:
+    """A few layers in each round, so that no reply is huge."""
+    inputs = {k: model.get_parameter(f"{k}.weight").shape[1] for k in plan if "in" in plan[k]}
+    parts: dict[int, dict[str, int]] = {}
+    for name, end in zip(inputs, accumulate(map(moments_size, inputs.values())), strict=True):
+        parts.setdefault(end // _MOST_MOMENTS, {})[name] = inputs[name]
+
+    def advance(now: Checkpoint, what: str) -> dict[str, float]:
+        request = LayerMoments(snapshot(model), session.counts, [*parts.values()][now.round - 1])
+        sums, _ = session.federation.total(request, session.debiasers, what)
+        for name, moments in sums.layers.items():
+            for key, change in mends(model.get_submodule(name), plan[name], moments).items():
+                now.state[f"{name}.{key}"] = change.half().contiguous()
+        return {}
+
+    return session.run_rounds(f"mend-{stage.name}", len(parts), Checkpoint(0, {}), advance).state
 
 
 def _opened(session: Session, fitted: SplitModel) -> SplitModel:

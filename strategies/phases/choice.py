@@ -9,6 +9,7 @@ from torch import Tensor
 from bise_pruning.samples.weights import GroupWeights
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors, snapshot
+from fl_debias.config.pretrained import cuts_backbone
 from fl_debias.debiasing.stages import GLOBAL, MOVED
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.crossfit import MODELS, FeatureMoments, LeaveOneOut
@@ -66,8 +67,7 @@ def best_so_far(session: Session) -> Choice:
         )
 
     def more(name: str) -> Tensor | None:
-        has_other_inputs = config.data.backbone and config.bise.mac_sparsity
-        if config.privacy.is_private or has_other_inputs:
+        if config.privacy.is_private or cuts_backbone(config):  # it has other features
             return None
         decisions = [start.decision, results[name].decision]
         return _on_training_rows(session, name, decisions, evidence[name])

@@ -11,12 +11,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from bise_pruning.graph.analysis import find_structure
 from bise_pruning.graph.structure import Structure
 from bise_pruning.graph.surgery import remove
 from bise_pruning.search.baselines import magnitude_mask, random_mask
+from bise_pruning.search.budget import Budget
 from bise_pruning.search.masks import Masks
 from bise_pruning.search.schedule import search_round
 from fl_debias.base import seeds
@@ -26,7 +28,13 @@ from fl_debias.folders.checkpoints import Checkpoint
 from fl_debias.models.build import example_inputs
 from fl_debias.models.split import SplitModel
 from fl_debias.protocol.requests import Request
-from fl_debias.protocol.search import MaskEpoch, MaskGradient, TrainProbes, ValidateMasks
+from fl_debias.protocol.search import (
+    MaskEpoch,
+    MaskGradient,
+    MaskSaliency,
+    TrainProbes,
+    ValidateMasks,
+)
 from fl_debias.protocol.sums import S
 from strategies.session import Made, Session
 
@@ -120,6 +128,20 @@ class FederatedSource:
         session, what = self.session, f"Round {round_} of 'search'"
         sums, self._holders = session.federation.total(request, session.debiasers, what)
         return sums
+
+
+class BySaliency(FederatedSource):
+    """For a backbone. Gates would be learnt on a network that is not yet mended."""
+
+    def search(self) -> Tensor:
+        def advance(now: Checkpoint, what: str) -> dict[str, float]:
+            sums = self._total(MaskSaliency, now.round, wanted=["logits"])
+            now.state["logits"] += sums.mean(now.state)["logits"]
+            return {}
+
+        settings, start = self.masks.settings, {"logits": torch.zeros(self.structure.units)}
+        found = self.session.run_rounds("search", settings.steps, Checkpoint(0, start), advance)
+        return Budget(self.structure, settings).best_for_the_cost(found.state["logits"])
 
 
 def _found(session: Session) -> tuple[Structure, Tensor]:

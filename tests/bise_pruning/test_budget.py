@@ -15,7 +15,6 @@ from bise_pruning.search.budget import Budget
 from bise_pruning.search.masks import Masks
 from bise_pruning.search.schedule import search
 from tests.bise_pruning import zoo
-from tests.bise_pruning.test_architectures import FAMILIES
 
 X, Y, B = zoo.samples()
 DATA = TensorDataset(X, Y, B)
@@ -49,31 +48,12 @@ def test_a_structure_knows_the_size_of_any_cut_also_after_the_wire():
         {"steps": 12},
         {"steps": 12, "validation": DATA},
         {"settings": SearchSettings.paper(epochs=4, probe_epochs=1)},
-        {"steps": 4, "optimizer": "fisher"},
     ],
-    ids=["sampled", "best", "paper", "fisher"],
+    ids=["sampled", "best", "paper"],
 )
 def test_a_sparsity_is_met(share, options):
     result = extract(network(), DATA, sparsity=share, batch_size=32, **options)
     assert share <= result.sparsity < share + 0.03
-
-
-def test_fisher_pruning_keeps_the_units_that_the_loss_depends_on():
-    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 20), nn.Tanh(), nn.Linear(20, 2))
-    model[1].weight.data[:10] *= 9  # the largest weights, but their outputs hardly count
-    model[3].weight.data = torch.tensor([[1.0], [-1]]) * torch.tensor([1e-3] * 10 + [1] * 10)
-    kept = extract(model, DATA, optimizer="fisher", sparsity=0.49, steps=4, gamma=0).masks["1"]
-    assert kept.tolist() == [False] * 10 + [True] * 10
-    with pytest.raises(BiseError, match="needs a sparsity"):
-        extract(model, DATA, optimizer="fisher")
-
-
-def test_fisher_pruning_spares_a_transformers_first_layers():
-    structure = find_structure(FAMILIES["dinov2"][0]().eval(), torch.randn(2, 3, 16, 16))
-    mask = Server(structure, optimizer="fisher", mac_sparsity=0.25).result()
-    shares = [kept / total for kept, total in structure.kept(mask).values()]
-    assert shares[0] == 1
-    assert shares[-1] < 0.5
 
 
 class Server:

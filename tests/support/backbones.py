@@ -22,6 +22,9 @@ def tiny_timm(folder, architecture="test_resnet"):
 
     torch.manual_seed(0)
     model = timm.create_model(architecture)
+    for name, weight in model.named_parameters():
+        if name.endswith("weight") and not weight.any():  # or a residual block would add nothing
+            torch.nn.init.ones_(weight)
     model.pretrained_cfg |= {"mean": (0.1, 0.2, 0.3), "std": (0.5, 0.6, 0.7)}
     timm.models.save_for_hf(model, folder, safe_serialization=True)
     return str(folder)

@@ -1,5 +1,6 @@
 """A pretrained model as a schema names it: which weights, at what size, and what was cut."""
 
+import base64
 import hashlib
 import json
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,7 @@ from bise_pruning.graph.surgery import cut
 from fl_debias.base import storage
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
+from fl_debias.base.tensors import Tensors
 from fl_debias.data.backbones import networks
 from fl_debias.data.backbones.files import Files, locate
 from fl_debias.data.copies import private_copies_in
@@ -36,6 +39,8 @@ class Backbone:
     reads_texts: bool
     size: int  # an image's side, or the tokens in a piece of text
     plan: Plan = field(default_factory=dict, hash=False)
+    # What is added to the weights that remain: safetensors as base64, since a schema is JSON.
+    mends: str = field(default="", repr=False)
     # These follow from the above.
     width: int = field(default=0, compare=False)
     parameters: int = field(default=0, compare=False)
@@ -77,15 +82,16 @@ class Backbone:
             "macs": count_macs(network, example),
         }
 
-    def without(self, plan: Plan) -> "Backbone":
-        smaller = replace(self, plan=plan)
+    def without(self, plan: Plan, mends: Tensors) -> "Backbone":
+        text = base64.b64encode(safetensors.torch.save(mends)).decode()
+        smaller = replace(self, plan=plan, mends=text)
         return replace(smaller, **smaller.costs())
 
     @cached_property
     def digest(self) -> str:
         """Of all that decides the features. A model's name and folder do not."""
         fields = json.dumps([self.checksum, self.reads_texts, self.size, self.plan], sort_keys=True)
-        return hashlib.sha256(fields.encode()).hexdigest()[:32]
+        return hashlib.sha256((fields + self.mends).encode()).hexdigest()[:32]
 
     @cached_property
     def files(self) -> Files:
@@ -104,10 +110,13 @@ class Backbone:
                 self.pieces_of("")  # it sets the tokenizer up, which threads could not do together
             else:
                 network = networks.ImageNetwork(self.files, self.size)
-            network = (cut(network, self.plan) if self.plan else network).eval()
-            with torch.no_grad():
-                network(self.example())
-        return network.requires_grad_(False)
+            network.eval().requires_grad_(False)
+            if self.plan:
+                network = cut(network, self.plan)
+                for name, change in safetensors.torch.load(base64.b64decode(self.mends)).items():
+                    network.get_parameter(name).add_(change)
+            network(self.example())
+        return network
 
     def loaded(self, device: torch.device) -> nn.Module:
         """The one that this process shares."""

@@ -214,3 +214,14 @@ def test_the_default_image_model_equals_its_own_pipeline(tmp_path):
     expected = model(**processor(list(pixels[:, 0]), return_tensors="pt")).pooler_output
     actual = encoded(Scans(pixels / np.float32(255)), files.FOR_IMAGES, tmp_path, 1)
     torch.testing.assert_close(actual[:, :384], expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_process_keeps_no_tokenizer_that_has_been_replaced(tmp_path):
+    data = DataSettings(backbone=tiny_text(tmp_path / "model"), cache=tmp_path)
+    before = Backbone.named(data, True).pieces_of("a b")[0].tolist()
+    file = tmp_path / "model" / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    file.write_text(json.dumps(tokenizer))
+    assert Backbone.named(data, True).pieces_of("b a")[0].tolist() == before
