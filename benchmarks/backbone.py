@@ -45,7 +45,7 @@ def speed(images: Path, words: list[str], scratch: Path) -> None:
 
 
 def cut(images: Path, words: list[str], scratch: Path) -> None:
-    """Every row has its head fitted again in the same way. Magnitude cuts each layer as much."""
+    """Magnitude cuts each layer as much as BISE, and is mended and given a head alike."""
     settings = read_overrides([*ROLES, "engine=inline", "analysis=false", *words])
     of_search = {key: settings.pop(key) for key in list(settings) if key.startswith("bise.")}
     run = fl_debias.run(data=images, settings=settings, out=scratch / "run", progress=False)
@@ -53,6 +53,7 @@ def cut(images: Path, words: list[str], scratch: Path) -> None:
     for share in (0.3, 0.5):
         more = {"bise.mac_sparsity": share, "bise.baselines": "magnitude"}
         summary = run.prune(more | of_search, progress=False).summary
+        print(f"Cut by {share:.0%}, the run chooses the stage '{summary['chosen']}'.", flush=True)
         model = run.model("pruned")  # magnitude's has layers of the same sizes
         rows.append(("BISE", summary["stages"]["pruned"], model))
         rows.append(("magnitude", summary["baselines"]["magnitude"], model))
@@ -65,6 +66,7 @@ def cut(images: Path, words: list[str], scratch: Path) -> None:
         print(
             f"{name:<10} {scores['macs'] / rows[0][1]['macs']:4.0%} of the arithmetic, "
             f"balanced accuracy {scores['balanced_accuracy']:.1%}, "
+            f"worst group {scores['worst_group_accuracy']:.1%}, "
             f"{1000 * statistics.median(seconds):.0f} ms an image"
         )
 

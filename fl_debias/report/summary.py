@@ -43,6 +43,7 @@ def summarise(folder: RunFolder, status: str) -> Summary:
     floor = results[first].trained.counts.get("floor")
     # Clients that were only dealt their rows are no sites.
     has_sites = config.data.is_own and bool(config.is_deployed or config.data.client)
+    has_sites &= config.data.client not in scorer.schema.biases  # there it has its own name
     summary: Summary = {
         "status": status,
         "error": None,

@@ -149,6 +149,11 @@ def test_a_rare_outcome_gets_true_risks_is_found_and_needs_no_later_stage():
     assert not re.search("Better|Worse", said(run))
 
 
+def test_a_site_that_is_also_the_bias_is_scored_alone_once():
+    run = trained(TABLE, data__client="sex", data__features="marker", bise__enabled=False)
+    assert list(run.summary["without_model"]) == ["sex"]
+
+
 def test_a_model_that_the_bias_alone_beats_is_called_so_with_the_cost_of_leaving_it_out():
     run = trained(TABLE, data__features="marker", bise__enabled=False)
     rows, _ = on_test(run, TABLE)
