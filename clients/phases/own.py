@@ -114,4 +114,14 @@ def decision(client: Client, request: Score, held: Held, shared: SplitModel) -> 
     risks = Risks.of(task, edges, count(data.train), count(data.validation), scale)
     own = count_groups(data.train.codes, data.train.biases[:, :0], request.counts.shape[:1])
     rates = rates_of(task, own, rates_of(task, request.counts))
-    return risks.decision(request.own_rule, config.decision.sensitivity, rates, is_searched=False)
+    is_balanced = _is_a_bias_value(client, request)  # its own rates would be the shortcut
+    rule = request.decision["rule"] if is_balanced else request.own_rule
+    return risks.decision(rule, config.decision.sensitivity, rates, is_balanced, is_searched=False)
+
+
+def _is_a_bias_value(client: Client, request: Score) -> bool:
+    """Whether all its rows share one value of a bias that this stage has removed."""
+    if STAGES[request.stage].phase not in ("search", "finetune"):
+        return False
+    biases = Groups(client, request.counts).data.train.biases
+    return bool((biases == biases[0]).all(0).any())

@@ -105,6 +105,8 @@ def test_a_site_that_gives_the_label_away_is_taken_as_the_bias(extra):
     summary = found(*FAST, *SHORT, "data.client=site", *extra)
     stages = summary["stages"]
     assert stages[summary["chosen"]]["accuracy"] > stages["global"]["accuracy"] + 0.1
+    chosen = stages[summary["chosen"]]  # the sites' own models must not bring the shortcut back
+    assert chosen["personalized_accuracy"] > chosen["accuracy"] - 0.015
     counts = pd.read_json("run/federation.json", typ="series")["counts"]
     assert np.shape(counts) == (4,)
     assert extra or summary["suspects"][0]["kind"] == "site"
