@@ -115,7 +115,7 @@ def decision(client: Client, request: Score, held: Held, shared: SplitModel) -> 
     own = count_groups(data.train.codes, data.train.biases[:, :0], request.counts.shape[:1])
     rates = rates_of(task, own, rates_of(task, request.counts))
     is_balanced = _is_a_bias_value(client, request)  # its own rates would be the shortcut
-    rule = request.decision["rule"] if is_balanced else request.own_rule
+    rule = request.decision.get("rule", "model") if is_balanced else request.own_rule
     return risks.decision(rule, config.decision.sensitivity, rates, is_balanced, is_searched=False)
 
 

@@ -111,7 +111,12 @@ def test_pruning_a_finished_run_cuts_its_backbone_and_fits_the_head_again(home, 
 
 @pytest.mark.parametrize("tiny", [tiny_vision, tiny_timm])
 def test_a_cut_backbone_is_mended_alike_under_secure_sums(home, tmp_path, tiny, monkeypatch):
-    settings = SEARCH | {"data.bias": "ward", "bise.multiple": 1, "data.image_size": 32}
+    settings = SEARCH | {
+        "data.bias": "ward",
+        "bise.multiple": 1,
+        "data.image_size": 32,
+        "rounds": 4,
+    }
     settings["model.pretrained"] = tiny(tmp_path / "model")
     plain = backbone_of(run(home, tmp_path / "plain", **settings), "pruned")
     monkeypatch.setattr("strategies.phases.backbone._MOST_MOMENTS", 1000)

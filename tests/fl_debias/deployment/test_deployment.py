@@ -8,12 +8,9 @@ import time
 from contextlib import chdir, suppress
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import psutil
 import pytest
 import torch
-from PIL import Image
 
 from fl_debias import load_model
 from fl_debias.commands.partition import write_partition
@@ -28,6 +25,7 @@ from fl_debias.launch import state
 from fl_debias.launch.bundle import installed_version
 from tests.support import stranger
 from tests.support.deployment import SITES, Deployment
+from tests.support.marked import MARK, as_images, as_table, as_texts, marks, write_marked
 from tests.support.runs import QUICK, finish, private_state, run, same, weights
 
 pytestmark = pytest.mark.skipif(
@@ -37,9 +35,7 @@ BRIEF = (
     *(*QUICK, "clients=4", "rounds=4"),
     *("bise.steps=2", "bise.probe_epochs=0", "bise.finetune.rounds=1"),
 )
-MARK = "zqxjkvw"
 REHEARSAL = "parts/experiment.yaml"
-PLAIN_TRAINING = "data.label=outcome", "rounds=1", "bise.enabled=false"
 
 
 @pytest.fixture(scope="module")
@@ -116,61 +112,15 @@ def test_status_names_the_sites_and_nobody_else_gets_in(deployment):
         assert stranger.tries("read", *private) == ["closed", "closed", "open"]
 
 
-def marked_table(site, rows=240):
-    """Every marked value points to a person, and says at which site."""
-    rng, at = np.random.default_rng(int(site)), np.arange(rows)
-    person, is_sick = at // 3, rng.random(rows) < 0.4
-    words = [f"{MARK}{site}{''.join(chr(97 + int(d)) for d in str(own))}" for own in person]
-
-    def rarely(common, mark):
-        return np.where(person == 7, f"{MARK}{site}{mark}", common)
-
-    return pd.DataFrame(
-        {
-            "name": [f"Mrs {word}" for word in words],
-            "remark": words,  # a header that gives nothing away
-            "weight": (70 + 15 * is_sick + rng.normal(0, 10, rows)).round(1),
-            "ward": rarely(rng.choice(["surgery", "cardiology"], rows), "ward"),
-            "sex": rarely(np.where(person % 2, "female", "male"), "sex"),
-            "town": rarely(np.where(person % 3, "Leeds", "York"), "town"),
-            "outcome": np.where(is_sick, "sick", "well"),
-        }
-    )
-
-
-def as_table(table, folder):
-    return table, ["data.bias=sex", "data.audit=town", "data.categorical=name,remark,ward"]
-
-
-def as_texts(table, folder):
-    note = table.name + " feels " + table.outcome + " on the ward " + table.ward
-    return table.assign(note=note)[["note", "town", "outcome"]], ["data.text=note"]
-
-
-def as_images(table, folder):
-    files = [f"{name} {at}.png" for at, name in enumerate(table.name)]
-    for at, file in enumerate(files):
-        pixels = np.random.default_rng(at).integers(0, 255, (8, 8, 3), np.uint8)
-        Image.fromarray(pixels).save(folder / file)
-    listed = table.assign(scan=files)[["scan", "remark", "ward", "outcome"]]
-    return listed, ["data.image=scan", "data.image_size=8"]
-
-
-@pytest.mark.parametrize("form", [as_table, as_texts, as_images])
+@pytest.mark.parametrize(
+    "form",
+    [as_table, *(pytest.param(own, marks=pytest.mark.slow) for own in (as_texts, as_images))],
+)
 def test_by_default_no_value_that_points_to_a_person_leaves_a_site(deployment, form):
-    data = {site: Path(f"{MARK}{site}folder", f"{MARK}{site}file.csv") for site in SITES}
-    for site, path in data.items():
-        path.parent.mkdir()
-        table, settings = form(marked_table(site), path.parent)
-        table.to_csv(path, index=False)
+    data, settings = write_marked(form)
     deployment.give(data)
-    command, folder = deployment.run("run", *PLAIN_TRAINING, *settings, "model.pretrained=false")
+    command, folder = deployment.run("run", *settings)
     command.finish()
-
-    def marks(*places):
-        files = [own for place in places for own in (place, *place.rglob("*")) if own.is_file()]
-        text = b"".join(os.fsencode(own.name) + own.read_bytes() for own in files)
-        return {site for site in SITES if f"{MARK}{site}".encode() in text.lower()}
 
     services = {host: own.log for host, own in deployment.services.items()}
     assert marks(folder.path, command.log, deployment.root / "federation") == set()
