@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Fetch, RawInputs
 from fl_debias.data.forms.arrays import as_array
 from fl_debias.data.forms.registry import form_of
+from fl_debias.data.images.sets import reader_of
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.table import Table
 
@@ -53,7 +53,7 @@ class _Some:
 def _checked(source: Any) -> Any:
     if isinstance(source, str | PathLike):
         return Path(source).expanduser().resolve()
-    if isinstance(source, Image.Image):
+    if reader_of(source):
         return [source]
     is_row = isinstance(source, Mapping) and not any(hasattr(v, "shape") for v in source.values())
     if is_row or not hasattr(source, "__len__"):

@@ -76,7 +76,5 @@ def upgraded(stored: Flat) -> tuple[Flat, Flat]:
 
 def _parsing(edition: int) -> Flat:
     return {
-        f"data.parsing.{name}": edition > 1 and name in _SECOND_RULES
-        for name, field in Rules.model_fields.items()
-        if field.annotation is bool
+        f"data.parsing.{name}": edition > 1 and name in _SECOND_RULES for name in Rules.model_fields
     }

@@ -24,11 +24,12 @@ from fl_debias.data.inputs.given import Given, agree_given
 from fl_debias.data.own.features import holds_numbers, why_unusable
 from fl_debias.data.own.known import on_scale
 from fl_debias.data.own.listing import free_headers
-from fl_debias.data.partition.repeats import unless_common
+from fl_debias.data.partition.repeats import unless_common, unlikely_twins
 from fl_debias.data.partition.splits import parse_split
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables import typed
-from fl_debias.data.tables.cells import Cells
+from fl_debias.data.tables.cells import Cells, for_column
+from fl_debias.data.tables.missing import SURE, codes_among
 from fl_debias.data.tables.read import LABELS, mapped
 from fl_debias.data.tables.table import MAX_COLUMNS, Table, header_key
 
@@ -48,6 +49,12 @@ class Arrays(Form):
         return isinstance(source, Mapping | tuple) and any(hasattr(p, "shape") for p in parts)
 
     def open(self, source: Any, data: DataSettings, encoding: Json | None = None) -> Rows:
+        if (
+            isinstance(source, Mapping)
+            and "x" not in source
+            and any(map(is_table, source.values()))
+        ):
+            raise UserError("Join the tables into one, with a column for data.client.")
         if not isinstance(source, Path) and is_table(source):
             raise UserError(
                 "This run was trained on an array, whose columns have no names to match those of a "
@@ -84,18 +91,21 @@ class Arrays(Form):
             values = x.transpose(0, 3, 1, 2)
 
         def inputs(table: Table, notes: list[str]) -> RawInputs:
-            notes += list(_on_new(values, encoding))[:5] if encoding else []
+            if encoding:
+                notes += list(_on_new(values, encoding))[:5]
+            elif x.ndim == 2 and data.parsing.finds_missing:
+                _require_no_codes(x, table, data)
             return Numbers(values)
 
         if x.ndim == 2:
-            return Rows(table, inputs)
+            return Rows(table, inputs, copies=lambda _: unlikely_twins(x.T))
         # A pretrained model may read them, unless it would lose a channel.
         is_large = max(values.shape[2:]) >= DEFAULT_SIZE and values.shape[1] not in (2, 4)
         return Rows(
             table,
             inputs,
             found=lambda: HeldImages(x, data).found_settings() if is_large else {},
-            copies=lambda: unless_common([looks_of(image) for image in x]),
+            copies=lambda _: unless_common([looks_of(image) for image in x]),
         )
 
     def agree(self, descriptions: Mapping[str, Json], data: DataSettings) -> Json:
@@ -195,6 +205,21 @@ def _require_used(
             f"{table.path} also holds {', '.join(unused[:10])}. List each in data.features to "
             "learn from it, in data.audit to report on it, or in data.ignore."
         )
+
+
+def _require_no_codes(x: Array, table: Table, data: DataSettings) -> None:
+    """An array has no way to say that a value is missing, so people write -999."""
+    meant = for_column(data.not_missing, "x")
+    for at in np.flatnonzero(np.isin(x, SURE).any(0)):
+        values, counts = np.unique(x[:, at].astype(float), return_counts=True)
+        for code in codes_among(values, counts, ""):
+            if code in SURE and f"{code:.12g}" not in meant:
+                raise table.question(
+                    int((x[:, at] == code).argmax()),
+                    f"{code:.12g}",
+                    f"column {at} of x seems to have a code for missing. Give the data as a table, "
+                    f"which may have gaps, or set data.not_missing={code:.12g}.",
+                )
 
 
 def _on_new(values: Array, encoding: Json) -> Iterator[str]:

@@ -41,7 +41,7 @@ class Rows:
     found: Callable[[], Flat] = dict  # settings that suit it, and its "preset"
     names: list[str] | None = None  # for `predict`'s output; by default the rows' numbers
     unreadable: dict[int, str] = field(default_factory=dict)  # by row, why
-    copies: Callable[[], Sequence[Hashable | None]] | None = None  # alike for one input's rows
+    copies: Callable[[Any], Sequence[Hashable | None]] | None = None  # alike for one input's rows
 
 
 class Form(ABC):
@@ -98,7 +98,7 @@ class Form(ABC):
         codes[_left_out(rows, codes >= 0, data, dataset.notes)] = -1
         dataset = replace(dataset, labels=Column(dataset.labels.names, codes))
         if rows.copies and data.parsing.groups_repeats and data.splitting == "stratified":
-            return with_repeats_together(dataset, rows.copies())
+            return with_repeats_together(dataset, rows.copies(dataset.inputs))
         return dataset
 
     def read_new(

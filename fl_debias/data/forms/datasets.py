@@ -92,7 +92,7 @@ class Datasets(Form):
         usual |= {} if None in parts else {"client": BY_KEY}
         found = {f"data.{key}": value for key, value in usual.items()} | _found(given, is_plain)
         return Rows(
-            table, lambda *_: given, roles, lambda: found, copies=lambda: unless_common(looks)
+            table, lambda *_: given, roles, lambda: found, copies=lambda _: unless_common(looks)
         )
 
     def agree(self, descriptions: Mapping[str, Json], data: DataSettings) -> Json:

@@ -1,8 +1,6 @@
 """Image files and volumes, in class folders or listed in a table."""
 
-import os
 import shutil
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from PIL import Image
 
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import Flat
@@ -31,6 +28,7 @@ from fl_debias.data.forms.table import is_table, manifest_or, table_of, write_li
 from fl_debias.data.images import folders, medical
 from fl_debias.data.images.decoded import eight_bit_files
 from fl_debias.data.images.files import SUFFIXES, Facts, is_image, of_series, survey
+from fl_debias.data.images.listed import image_column, listed_paths
 from fl_debias.data.images.sets import DEFAULT_SIZE, HeldImages, ImageFiles, Images
 from fl_debias.data.inputs.aggregates import same
 from fl_debias.data.inputs.pixels import Pixels, image_encoding
@@ -43,6 +41,7 @@ from fl_debias.data.tables.table import TEXT, Table, header_key
 PIXELS = "image_size pixel_range window pixels skip_unreadable"
 _UNSCALED = "Give them as files hold them, such as from 0 to 255, or as fractions from 0 to 1."
 WRITTEN = "fl_debias_image"
+_IN_PATH = "person in the path"
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,16 @@ class ImageList(Form):
     def claims(self, source: Any, data: DataSettings) -> bool:
         if data.text or not is_table(source):
             return False
-        return bool(data.image or _image_column(table_of(source, data), data))
+        return bool(data.image or image_column(table_of(source, data), data))
 
     def open(self, source: Any, data: DataSettings, encoding: Json | None = None) -> Rows:
         is_file = isinstance(source, Path) and not source.is_dir() and is_image(source)
         if encoding and (is_file or not is_table(source)):
             return _unlisted(source, data, encoding)
         table = table_of(source, data, [data.image or "image"] if encoding else None)
-        if not (column := data.image or ("image" if encoding else _image_column(table, data))):
+        if not (column := data.image or ("image" if encoding else image_column(table, data))):
             raise UserError("Set data.image to the column that holds each row's image.")
-        paths = _listed_paths(table, column)
+        paths = listed_paths(table, column)
         files = [
             (folders.images_in(path, data.parsing) if name else []) or [path]
             for name, path in zip(table[column], paths, strict=True)
@@ -113,7 +112,10 @@ class ImageFolders(ImageList):
         if not isinstance(source, Path) or not source.is_dir():
             raise UserError(f"There is no folder {source}.")
         if not folders.images_in(source, data.parsing):
-            raise UserError(f"{source} holds no images. If it is a benchmark, set data.name too.")
+            raise UserError(
+                f"{source} holds no images. Tables go into one file, with a column for "
+                "data.client. If it is a benchmark, set data.name too."
+            )
         places = folders.class_files(source, data.parsing)
         facts = {p: f for p, f in _survey(list(places), data, None).items() if f.is_image}
         files = folders.as_series(facts, {folder for folder, _ in places.values()}.__contains__)
@@ -145,17 +147,16 @@ def _unlisted(source: Any, data: DataSettings, encoding: Json) -> Rows:
         if not (facts := {p: f for p, f in found if f.is_image or p == source}):
             raise UserError(f"{source} holds no images.")
         files = folders.as_series(facts, lambda _: False)
-        files = files if data.parsing.volumes else [[path] for path in facts]
+        files = [[path] for path in facts] if data.parsing.volumes is False else files
         table, root = bare_table(len(files)), source if source.is_dir() else source.parent
         table.notes.extend(folders.on_unused(source, list(facts)) if source.is_dir() else [])
         return replace(_of_files(table, files, facts, data, encoding), names=_names(files, root))
-    if isinstance(source, Image.Image):
-        source = [source]
-    elif isinstance(source[0], str | PathLike):
+    if isinstance(source[0], str | PathLike):
         listed = [{data.image or "image": str(Path(path).absolute())} for path in source]
         return ImageList().open(listed, data, encoding)
-    elif getattr(source, "ndim", 0) == 3 and min(source.shape[1:]) <= 4:  # one image, in colour
-        source = source[None]
+    axes = getattr(source, "ndim", 0)
+    if axes == 2 or (axes == 3 and (min(source.shape[1:]) <= 4 or data.parsing.volumes)):
+        source = source[None]  # one image, or one volume
     images = HeldImages(source, data)
     # Standardised pixels fit some depth too, and would come out flat.
     is_scaled = any(-256 < facts.low < 0 for facts in images.facts)
@@ -183,7 +184,7 @@ def of_images(table: Table, images: Images, encoding: Json | None) -> Rows:
         inputs,
         found=images.found_settings,
         unreadable=dict(images.problems()),
-        copies=lambda: unless_common([f.looks if f.low < f.high else None for f in images.facts]),
+        copies=lambda _: unless_common([f.looks if f.low < f.high else None for f in images.facts]),
     )
 
 
@@ -206,10 +207,12 @@ def _of_files(
     own = [[path for path in row if facts[path].is_image] or row for row in files]
     merged = [of_series(row, [facts[path] for path in row]) for row in own]
     table, roles = _with_headers(table, [one.header for one in merged], data, encoding is None)
+    if not (encoding or roles or data.group):
+        table, roles = _with_people(table, [row[0] for row in own], data)
     rows = of_images(table, ImageFiles(own, merged, data, cache), encoding)
 
-    def copies() -> list[Any]:
-        alike = rows.copies() if rows.copies else ()
+    def copies(inputs: RawInputs) -> list[Any]:
+        alike = rows.copies(inputs) if rows.copies else ()
         return [looks or row[0] for looks, row in zip(alike, own, strict=True)]
 
     return replace(rows, roles=roles, copies=copies)
@@ -223,8 +226,7 @@ def _with_headers(
         return table, {}
     group, roles = data.group, dict[str, Any]()
     patients = {header.get(medical.PATIENT) for header in headers} - {None}
-    free = [header for header in table.columns if header not in (data.label, data.image)]
-    if is_training and not group and len(patients) > 1 and not people_column(table, free, data):
+    if is_training and not group and len(patients) > 1 and not _has_people(table, data):
         roles["group"] = group = medical.PATIENT
     columns, named = {}, [*data.bias, *data.audit, *data.features, data.client]
     for fields, names in ((medical.FIELDS, named), (medical.GROUPS, [group])):
@@ -245,61 +247,20 @@ def _with_headers(
     return replace(table, columns=table.columns | added, notes=table.notes + notes), roles
 
 
-def _image_column(table: Table, data: DataSettings) -> str | None:
-    def is_named(header: str) -> bool:
-        sample = table.sample(header)
-        return sum(cell.lower().endswith(SUFFIXES) for cell in sample) > len(sample) / 2
-
-    def leads_to_images(header: str) -> bool:
-        try:
-            paths = set(_listed_paths(table, header, 9))
-            found = sum(is_image(p) if os.path.isfile(p) else folders.has_images(p) for p in paths)
-        except OSError:  # a folder that this user may not list
-            return False
-        return found > (0 if is_named(header) else len(paths) / 2)
-
-    if set(table.columns) == {"id", "filename", "split", "y", "a"} and not is_named("filename"):
-        raise UserError(
-            f"{table.path} is a SubpopBench list that holds no inputs, only their numbers in "
-            "another file. Add the texts as a column, or use data.name=civilcomments."
-        )
-    taken = {
-        table.find(name) for name in (data.client, data.group, *data.bias, *data.ignore) if name
-    }
-    headers = [header for header in table.columns if header not in taken]
-    named = list(filter(is_named, headers))
-    # A DICOM file or a series' folder has no suffix, but each row has its own.
-    unique = [h for h in headers if len(set(s := table.sample(h))) > len(s) / 2]
-    # Waterbirds also lists each background's file, which it does not ship.
-    if len(existing := list(filter(leads_to_images, named or unique[:20]))) > 1:
-        raise UserError(f"{table.path} has several image columns, {existing}: set data.image.")
-    return next(iter(existing or named), None)
+def _with_people(table: Table, paths: Sequence[Path], data: DataSettings) -> tuple[Table, Flat]:
+    """Paths such as patient0042/view1.png say whose image it is, where no column does."""
+    people = folders.people_in(paths)
+    is_shared = 10 < len(set(people) - {""}) < sum(map(bool, people))
+    if not (is_shared and data.parsing.groups_people) or _has_people(table, data):
+        return table, {}
+    note = "Images whose paths name one person stay in one split. data.group=none turns that off."
+    columns = table.columns | {_IN_PATH: pa.array(people, TEXT)}
+    return replace(table, columns=columns, notes=[*table.notes, note]), {"group": _IN_PATH}
 
 
-def _listed_paths(table: Table, column: str, rows: int | None = None) -> list[Path]:
-    """Relative to the list's own folder, or to the one folder beside the list that has them."""
-    names = [
-        cell.replace("\\", "/") for cell in table.columns[table.header(column)][:rows].to_pylist()
-    ]
-    home, some = table.path.parent, [name for name in names[:50] if name]
-
-    def holds(root: Path) -> bool:
-        return any(os.path.exists(_as_on_disk(root, name)) for name in some)
-
-    roots = [root for root in (home, home / "images") if holds(root)][:1]
-    roots = roots or list(filter(holds, folders.subfolders(home))) or [home]
-    if len(roots) > 1 and not rows:
-        raise UserError(
-            f"{table.path}: {some[0]} is in both {roots[0].name} and {roots[1].name}. "
-            "Begin the listed paths with the folder that you mean."
-        )
-    return [_as_on_disk(roots[0], name) for name in names]
-
-
-def _as_on_disk(root: Path, name: str) -> Path:
-    """A table's accented letters are composed, and those in a Mac's file names are not."""
-    apart = root / unicodedata.normalize("NFD", name)
-    return apart if not name.isascii() and os.path.exists(apart) else root / name
+def _has_people(table: Table, data: DataSettings) -> bool:
+    free = [header for header in table.columns if header not in (data.label, data.image)]
+    return bool(people_column(table, free, data))
 
 
 def _names(files: Sequence[Sequence[Path]], root: Path) -> list[str]:

@@ -17,6 +17,7 @@ from fl_debias.data.inputs.tabular import table_encoding
 from fl_debias.data.own.features import read_features
 from fl_debias.data.own.known import in_file_order, read_known
 from fl_debias.data.own.listing import free_headers, split_column
+from fl_debias.data.partition.repeats import unlikely_twins
 from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables import typed
 from fl_debias.data.tables.cells import Cells, decimal_style
@@ -42,6 +43,7 @@ class TableForm(Form):
                 table,
                 lambda table, notes: read_features(table, free_headers(table, data), data, notes),
                 found=lambda: {"data.columns": list(table.columns)},
+                copies=lambda inputs: unlikely_twins(inputs.columns),
             )
         if is_table(source) or isinstance(source, Path):
             table = table_of(source, data, [*encoding["numeric"], *encoding["categorical"]])

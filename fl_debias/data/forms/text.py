@@ -67,7 +67,9 @@ class TextForm(Form):
             inputs,
             {"text": column},
             lambda: {"data.text": column},
-            copies=lambda: unless_common([text if len(text) >= _LONG else None for text in texts]),
+            copies=lambda _: unless_common(
+                [text if len(text) >= _LONG else None for text in texts]
+            ),
         )
 
     def beside(self, table: Table, data: DataSettings) -> list[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,9 @@ from fl_debias.data.tables.rules import Rules
 _LITTER = (
     *(".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "#recycle", "~$"),
     *("Thumbs.db", "desktop.ini", "System Volume Information"),
+)
+_PERSON = re.compile(
+    r"(?i)(?<![a-z])(?:patient|pat|pid|person|subject|sub|participant)[-_ ]?(?:id|no)?[-_ ]?(\d+)"
 )
 
 
@@ -46,6 +50,13 @@ def images_in(folder: Path, rules: Rules = Rules()) -> list[Path]:  # noqa: B008
 
 def has_images(folder: Path) -> bool:
     return os.path.isdir(folder) and any(map(is_image, itertools.islice(files_in(folder), 20)))
+
+
+def people_in(paths: Sequence[Path]) -> list[str]:
+    """The last number in each path that follows a word such as patient, if there is one."""
+    whole = list(map(os.path.abspath, paths))
+    shared = len(os.path.commonpath(whole))
+    return [["", *_PERSON.findall(path[shared:])][-1] for path in whole]
 
 
 def subfolders(folder: Path) -> list[Path]:

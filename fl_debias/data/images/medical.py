@@ -44,8 +44,12 @@ def is_dicom(path: Path) -> bool:
 
 
 def read_dicom(path: Path) -> Scan:
-    pydicom = import_extra("pydicom", "medical")
-    file = pydicom.dcmread(path, force=True)
+    return of_dicom(import_extra("pydicom", "medical").dcmread(path, force=True))
+
+
+def of_dicom(file: Any) -> Scan:
+    import pydicom
+
     if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         kind = file.get("SOPClassUID") or file.file_meta.get("MediaStorageSOPClassUID")
         if kind and "Rows" not in file and "Image" not in kind.name:
@@ -148,7 +152,10 @@ def _header(file: Any) -> dict[str, str]:
 
 
 def read_nifti(path: Path) -> Scan:
-    image = import_extra("nibabel", "medical").load(path)
+    return of_nifti(import_extra("nibabel", "medical").load(path))
+
+
+def of_nifti(image: Any) -> Scan:
     if not hasattr(image, "affine"):
         raise ValueError("it is a CIFTI file, which holds surfaces and no volume")
     space, count = (*image.shape, 1, 1)[:3], int(np.prod(image.shape[3:]))

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from PIL import Image
 from fl_debias.base.errors import UserError
 from fl_debias.base.storage import Json
 from fl_debias.data.dataset import Array, Fetch
+from fl_debias.data.images import medical
 from fl_debias.data.images.decoded import UnreadableImage, decoded
 from fl_debias.data.images.files import Facts, facts_of, read_file
 from fl_debias.data.images.ordinary import of_array, of_image
@@ -152,7 +153,7 @@ class ImageFiles(Images):
 
 class HeldImages(Images):
     def __init__(self, items: Any, data: DataSettings, cache: Path | None = None) -> None:
-        """PIL images or arrays, which need not be of one size."""
+        """Arrays, or what `reader_of` knows. They need not be of one size."""
         self.values, self.cache = items, cache
         super().__init__([self._facts(row) for row in range(len(items))], data)
 
@@ -167,10 +168,19 @@ class HeldImages(Images):
 
     def scans(self, row: int, side: int) -> list[Scan]:
         item = self.values[row]
-        return [of_image(item) if isinstance(item, Image.Image) else of_array(item)]
+        return [(reader_of(item) or of_array)(item)]
 
     def name(self, row: int) -> str:
         return f"in row {row + 1}"
+
+
+def reader_of(item: object) -> Callable[[Any], Scan] | None:
+    """For an image as Pillow, pydicom or nibabel has opened it."""
+    if isinstance(item, Image.Image):
+        return of_image
+    if hasattr(type(item), "pixel_array"):
+        return medical.of_dicom
+    return medical.of_nifti if hasattr(type(item), "dataobj") else None
 
 
 def _flattened(slices: Array) -> Array:

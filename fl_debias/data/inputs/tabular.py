@@ -32,8 +32,12 @@ class Tabular:
     # Simulated clients share one Tabular, and so one encoded copy of it.
     _encoders: dict[str, Fetch] = field(default_factory=dict, repr=False, compare=False)
 
+    @property
+    def columns(self) -> list[Array]:
+        return [*self.numeric.values(), *(column.codes for column in self.categorical.values())]
+
     def __len__(self) -> int:
-        return len([*self.numeric.values(), *(c.codes for c in self.categorical.values())][0])
+        return len(self.columns[0])
 
     def content(self, row: int) -> bytes:
         cells: list[float | str] = [own[row].item() for _, own in sorted(self.numeric.items())]

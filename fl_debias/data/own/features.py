@@ -13,7 +13,7 @@ from fl_debias.data.settings import DataSettings
 from fl_debias.data.tables.cells import Cells, decimal_style
 from fl_debias.data.tables.measures import second_unit
 from fl_debias.data.tables.missing import FEW_CODES, MARKERS
-from fl_debias.data.tables.table import Table, header_key, matching
+from fl_debias.data.tables.table import SAMPLE, Table, header_key, matching
 
 _ROW_NAME = re.compile(r"(.*_)?(id|uuid|index|key|no|nr|number|row)|unnamed.*")
 _PERSON = (
@@ -21,8 +21,8 @@ _PERSON = (
 )
 _NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key|name)"
 _PLAINLY_PERSON = re.compile(
-    rf"(.*_)?({_PERSON}|pt|patienten|paciente|u?subj|nhs|medical_record)({_NUMBERED}|_?(#|no\.|uid))"
-    r"|id_(patient|paciente|subject)|mrn|ssn"
+    rf"(.*_)?({_PERSON}|pt|patienten|paciente|u?subj|nhs|medical_record)\.?"
+    rf"({_NUMBERED}\.?|_?(#|uid|nummer))|(id|num|no)_(patient|pa[cz]iente|subject)|mrn|ssn"
 )
 _PERSONAL = re.compile(r"(.*_)?((sur|first|last|full|user|nach|vor)?name|address|e_?mail|phone)")
 _TEXTS = ("text", "sentence", "comment", "comment_text", "review", "content", "message", "tweet")
@@ -44,6 +44,8 @@ def read_features(
     categorical: list[Cells] = []
     for header in headers:
         cells, remarks = Cells(table, header, data), list[str]()
+        if header not in forced and data.parsing.every_column:
+            _require_no_lists(cells)
         is_numeric = header in numbers or (header not in forced and holds_numbers(cells, remarks))
         if header not in chosen and (reason := why_unusable(cells, is_numeric)):
             if data.parsing.every_column and text_columns(table, [header]):
@@ -149,7 +151,9 @@ def names_people(cells: Cells) -> bool:
     stems = {re.sub(r"[0-9]+$", "#", text) for text in texts}
     is_serial = len(stems) == 1 and re.fullmatch(r"[^\W\d]\D*#", min(stems))  # P001, P002, ...
     is_hash = all(re.fullmatch(r"[0-9a-f-]{12,}", text) and text.islower() for text in texts)
-    return bool(re.fullmatch(r"(.*_)?(id|uuid)", key) or is_hash or (is_serial and distinct >= 30))
+    return bool(
+        re.fullmatch(r"(.*_)?(id|uuid)|[er]id", key) or is_hash or (is_serial and distinct >= 30)
+    )
 
 
 def name_key(header: str) -> str:
@@ -184,6 +188,17 @@ def why_unusable(cells: Cells, is_numeric: bool) -> str | None:
     is_running = distinct == rows and np.ptp(cells.parsed("point")[present]) < 2 * distinct
     is_named = key.endswith("_id") or (distinct == rows and _ROW_NAME.fullmatch(key))
     return "it holds identifiers" if is_running or is_named else None
+
+
+def _require_no_lists(cells: Cells) -> None:
+    """A frame's cell may hold a whole vector. A few such texts are bands, as in [10, 20]."""
+    sample = cells.values.filter(~cells.missing)[:SAMPLE]
+    if len(sample) > 2 * FEW_CODES and matching(sample, r"^\[[-+\d.e,\s]+\]$").all():
+        raise cells.table.question(
+            *cells.first(~cells.missing),
+            f"{cells.header} holds a list of numbers in each cell. Give each number a column, or "
+            "list it in data.ignore.",
+        )
 
 
 def _require_one_unit(cells: Cells, values: Array) -> None:

@@ -19,6 +19,8 @@ from fl_debias.data.tables.table import Mask, Table, matching
 from fl_debias.tasks.table import TASKS
 
 STRATA = 5  # bands of a number, by which rows are dealt and split
+_MOST_CLASSES = 5000
+_IGNORED = -100  # PyTorch's label for a row that has none
 _QUANTITY = (
     r"(.*_)?(age|los|stay|length|duration|(minute|hour|day|night|week|month|year|visit)s|count"
     r"|number_of|amount|cost|price|weight|height|time)(_.*)?|n(um)?_.*"
@@ -43,6 +45,7 @@ def task_of(table: Table, data: DataSettings) -> str:
         return data.task or ("labels" if others else "classes")
     cells, key = Cells(table, header, data), name_key(header)
     if cells.is_dated or not holds_numbers(cells, []):
+        _require_one_each(cells)
         return "classes"
     values = cells.parsed(decimal_style([cells]))
     known = ~np.isnan(values) & ~cells.is_coded(values)
@@ -64,6 +67,18 @@ def task_of(table: Table, data: DataSettings) -> str:
         f"the numbers in {header} could be classes or a quantity. "
         "Set data.task=classes, or data.task=number.",
     )
+
+
+def _require_one_each(cells: Cells) -> None:
+    """A cell such as Mass|Nodule joins values that also stand alone."""
+    names = [name.casefold() for name in cells.values[:_MOST_CLASSES].to_pylist()]
+    parts = [set(re.split(r"\s*[|;,]\s*", name)) for name in names]
+    if joined := [at for at, own in enumerate(parts) if len(own.intersection(names)) > 1]:
+        raise cells.table.question(
+            *cells.first(np.arange(len(cells.values)) == joined[0]),
+            f"{cells.header} lists several labels in one cell. Give each a yes-or-no column, as in "
+            "data.label=a,b,c, or set data.task=classes to make each combination a class.",
+        )
 
 
 def read_target(
@@ -106,9 +121,10 @@ def _type_of(names: list[str], cells: Cells) -> str:
 def _classes(cells: Cells, notes: list[str]) -> Column:
     table, name, data = cells.table, cells.header, cells.data
     declared = np.isin(cells.keys(cells.marked), list(map(category_key, data.classes)))
-    missing = truly_missing(cells, notes) & ~declared
-    coded, values = missing & ~cells.missing, cells.parsed("point")
-    _require_sure(cells, values, coded)
+    missing, values = truly_missing(cells, notes) & ~declared, cells.parsed("point")
+    if cells.rules.finds_missing and set(values[values < 0]) == {_IGNORED} and 1 in values:
+        missing |= (values == _IGNORED) & ~declared & ~cells.kept
+    _require_sure(cells, values, missing & ~cells.missing)
     if cells.rules.finds_missing and set(values[~missing]) == {-1, 0, 1} and not data.classes:
         is_rare = cells.rows(values == -1) < 0.1 * cells.rows(~missing)
         _require_sure(cells, values, (values == -1) & is_rare & ~cells.kept)

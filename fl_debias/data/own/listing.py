@@ -54,6 +54,14 @@ def split_column(table: Table, data: DataSettings) -> str | None:
         values = [text for text in table.columns[header].unique()[:20].to_pylist() if text] or [""]
         share, key = np.mean([parse_split(text) is not None for text in values]), header_key(header)
         is_worded = any(text.isalpha() for text in values)
+        is_unsure = key == "split" and set(values) in ({"0", "1"}, {"1", "2"})
+        if is_unsure and data.is_whole and data.parsing.folds_are_no_split:
+            raise table.question(
+                0,
+                values[0],
+                f"{header} does not say which rows are for testing. Translate it, as in "
+                f"data.recode={header}:{min(values)}=train,{header}:{max(values)}=test.",
+            )
         # A column called split is one, so that a typo in it is reported and not learnt from.
         if (key == "split" and share >= 0.5) or (
             share == 1 and {"train", "training"} & {text.casefold() for text in values}

@@ -1,14 +1,17 @@
-"""Rows that hold the same image or text, which must not be both trained and tested on."""
+"""Rows that hold the same input, which must not be both trained and tested on."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fl_debias.data.dataset import Column, Dataset
+from fl_debias.data.dataset import Array, Column, Dataset
+
+_CHANCE = 1e-3  # of a twin for a row, were its columns independent
+_FEW = 0.02  # of the rows; so few copies move no figure
 
 
 def unless_common(inputs: Sequence[Hashable | None]) -> list[Hashable | None]:
@@ -17,8 +20,25 @@ def unless_common(inputs: Sequence[Hashable | None]) -> list[Hashable | None]:
     return [own if counts[own] <= most else None for own in inputs]
 
 
+def unlikely_twins(columns: Iterable[Array]) -> list[Hashable | None]:
+    """Alike for a table's equal rows, if more than a few have too many cells for chance."""
+    kinds, chance = np.zeros(1, np.int64), np.ones(1)
+    for column in columns:
+        _, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
+        chance = chance * counts[codes] / len(codes)
+        distinct, kinds = np.unique(kinds * len(counts) + codes, return_inverse=True)
+        if len(distinct) > (1 - _FEW) * len(kinds):
+            return []
+    is_odd = chance * len(kinds) < _CHANCE
+    if is_odd.sum() - len(np.unique(kinds[is_odd])) < _FEW * len(kinds):
+        return []
+    return unless_common(kinds.tolist())
+
+
 def with_repeats_together(dataset: Dataset, inputs: Sequence[Hashable | None]) -> Dataset:
     """Where the data's own split parts them, only the copies that are held out furthest stay."""
+    if not inputs:
+        return dataset
     seen: dict[Hashable, int] = {}
     rows, codes, notes = np.arange(len(dataset)), dataset.labels.codes.copy(), []
     is_compared = (own is not None and code >= 0 for own, code in zip(inputs, codes, strict=True))

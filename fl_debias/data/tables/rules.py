@@ -66,8 +66,9 @@ class Rules(Settings):
     """Rows that hold the same image or input stay in one split."""
     class_names: bool = True
     """A Dataset that names its classes, as an ImageFolder does, has those names as labels."""
-    volumes: bool = True
-    """A folder of DICOM slices is one volume, unless training found only single images."""
+    volumes: bool | None = None
+    """Whether training found any; a coordinator cannot know. If so, an array of three axes is
+    one volume. If not, a folder of DICOM slices is many images."""
     row_by_row: bool = False
     """No row changes how another is read, as `privacy.epsilon` needs: the codes for missing are a
     fixed list, and mixed units are asked about."""

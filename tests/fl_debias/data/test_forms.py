@@ -269,3 +269,33 @@ def test_a_new_form_is_one_class_and_one_line(tmp_path, monkeypatch):
     folders = write_partition(folder.config(), tmp_path / "parts")
     data = config("sites=0,1", preset="parts/experiment.yaml").data
     assert sum(len(read_site(data, path, tmp_path, 0).dataset) for path in folders.values()) == 80
+
+
+def test_a_list_of_ids_finds_its_images_in_several_folders():
+    for row, path in enumerate(map(Path, saved("all"))):
+        Path(f"part{row // 60}").mkdir(exist_ok=True)
+        path.rename(f"part{row // 60}/ISIC_{row}.png")
+    table = pd.DataFrame({"image_id": [f"ISIC_{row}" for row in ROWS], "label": ROWS % 2})
+    table.to_csv("t.csv", index=False)
+    files = dataset(look("t.csv", *TWO)).inputs.files
+    assert [own[0].parts[-2:] for own in files[59:61]] == [
+        ("part0", "ISIC_59.png"),
+        ("part1", "ISIC_60.png"),
+    ]
+    Path("part0/ISIC_70.jpg").touch()
+    with pytest.raises(UserError, match=r"both part0/ISIC_70\.jpg and part1/ISIC_70\.png"):
+        look("t.csv", *TWO)
+
+
+def test_numbers_name_images_only_if_the_user_says_so():
+    saved()
+    pd.DataFrame({"id": ROWS, "dose": X[:, 0], "label": ROWS % 2}).to_csv("t.csv", index=False)
+    assert look("t.csv", "clients=2").config.data.name == "table"
+    assert dataset(look("t.csv", *TWO, "data.image=id")).inputs.files[7][0].name == "7.png"
+
+
+def test_a_code_for_missing_in_an_array_is_asked_about():
+    data = np.where(ROWS[:, None] % 10 == [99, 3, 99], -999, X), ROWS % 2
+    with pytest.raises(UserError, match=r"row 4, '-999': column 1 of x"):
+        survey(config("clients=2", data=data))
+    assert len(dataset(survey(config("clients=2", "data.not_missing=-999", data=data)))) == 80

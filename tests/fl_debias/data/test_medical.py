@@ -246,3 +246,12 @@ def test_an_inverted_copy_is_a_repeat():
     files = [dicom("a", noise(0)), dicom("b", noise(0), inverted=True), dicom("c", noise(1))]
     one, inverted, other = (facts_of(*read_file(file, 32)).looks for file in files)
     assert one == inverted != other
+
+
+def test_what_pydicom_and_nibabel_have_opened_is_read_as_its_file_is():
+    flat, volume = dicom("a.dcm", VOLUME[0], inverted=True), nifti("a.nii", VOLUME)
+    of_volumes = DataSettings(name="image-list", parsing={"volumes": True})
+    for path, held in ((flat, pydicom.dcmread(flat)), (volume, nibabel.load(volume))):
+        assert torch.equal(read_new([held])[1], read_new(path)[1])
+    assert torch.equal(read_new(VOLUME, of_volumes)[1], read_new(volume)[1])
+    assert len(read_new(VOLUME)[1]) == len(VOLUME)

@@ -137,7 +137,9 @@ def test_numbered_folds_are_no_split_and_no_feature():
         Read(frame(set=[0, 1, 2]))
 
 
-@pytest.mark.parametrize("name", ["PatientID", "Patient #", "MRN", "study_subject_id"])
+@pytest.mark.parametrize(
+    "name", ["PatientID", "Patient #", "MRN", "study_subject_id", "Pat. Nr.", "Patientennummer"]
+)
 def test_a_persons_id_is_the_default_group_even_beside_other_ids(name):
     table = frame(doctor_id=range(20), **{name: [n // 30 for n in range(ROWS)]})
     dataset = Read(table).dataset
@@ -160,3 +162,29 @@ def test_a_quoted_text_of_several_lines_is_no_alarm():
     )
     read = Read("t.csv")
     assert (len(read.dataset), "Warning" in read.notes) == (ROWS, False)
+
+
+def test_a_split_of_two_numbers_is_asked_about():
+    with pytest.raises(OpenQuestion, match=r"data\.recode=split:0=train,split:1=test"):
+        Read(frame(split=[0, 1]))
+    read = Read(frame(split=[0, 1]), recode="split:0=train,split:1=test")
+    assert read.dataset.splits[:2].tolist() == [0, 2]
+
+
+def test_several_findings_in_one_cell_are_asked_about():
+    table = frame(label=["Mass", "Nodule", "Mass|Nodule"])
+    with pytest.raises(OpenQuestion, match=r"Mass\|Nodule.*data\.label=a,b,c"):
+        Read(table)
+    assert len(Read(table, task="classes").dataset.labels.names) == 3
+    assert Read(frame(label=["mild", "mild, recurring", "ear, nose"])).data.task == "classes"
+
+
+def test_pytorchs_label_for_none_is_no_class():
+    assert Read(frame(label=[0, 1, -100])).dataset.labels.codes[:3].tolist() == [0, 1, -1]
+    assert len(Read(frame(label=[0, 100, -100])).dataset.labels.names) == 3
+
+
+def test_a_column_of_vectors_is_not_dropped():
+    with pytest.raises(OpenQuestion, match="embedding holds a list of numbers"):
+        Read(frame(embedding=[np.array([n / 7, -1.5]) for n in range(ROWS)]))
+    assert "band" in Read(frame(band=["[0, 9]", "[10, 19]"])).inputs.categorical

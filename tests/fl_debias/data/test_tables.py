@@ -93,7 +93,9 @@ def test_parquet_with_every_kind_of_column():
         "nested": pa.array([[n] for n in range(ROWS)]),
     }
     parquet.write_table(pa.table(columns), "t.parquet", row_group_size=100)
-    found = look("t.parquet")
+    with pytest.raises(UserError, match="nested holds a list"):
+        look("t.parquet")
+    found = look("t.parquet", "data.ignore=nested")
     numeric = dataset(found).inputs.numeric
     assert found.schema.labels == ["no", "yes"]
     np.testing.assert_equal(numeric["ratio"][:4], [1.5, np.nan, np.nan, 1e-120])
