@@ -24,6 +24,8 @@ install() {
 if [ "${1:-}" = test ]; then
   install "[test]"
   cd "$root"
+  # The tests start many processes, and Python may be set to keep no bytecode of its own accord.
+  "$venv/bin/python" -m compileall -q bise_pruning clients fl_debias strategies
   exec "$venv/bin/python" -m pytest --numprocesses 2 --dist worksteal "${@:2}"
 fi
 install "[fast]"

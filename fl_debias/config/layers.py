@@ -5,6 +5,7 @@ Values stay text until their field's type reads them, so `1e-3` is a number and 
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -69,9 +70,14 @@ def read_overrides(words: Iterable[str]) -> Flat:
     return settings
 
 
+@lru_cache(maxsize=8)  # a run reads its own file many times
+def _composed(text: str) -> yaml.Node | None:
+    return yaml.compose(text, yaml.BaseLoader)
+
+
 def _parse(text: str, source: str) -> Flat:
     try:
-        root = yaml.compose(text, yaml.BaseLoader)
+        root = _composed(text)
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{source} is not valid YAML: {error}") from error
     if root is not None and not isinstance(root, yaml.MappingNode):
