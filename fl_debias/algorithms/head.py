@@ -17,7 +17,7 @@ from fl_debias.base.tensors import Tensors
 from fl_debias.models.split import SplitModel
 
 RIDGES = 4.0 ** torch.arange(7, -2, -1, dtype=torch.float64)  # for features of variance 1
-USUAL_RIDGE = 64.0  # where there are no validation rows to choose by
+USUAL_RIDGE = 64.0  # where there is nothing to choose by
 _INTERCEPT_RIDGE = 1e-3  # keeps the logit of an absent class finite
 _MEMORY = 12
 _LONGEST_STEP = 4.0  # in the outputs' unit, as a root mean square over the rows
@@ -104,6 +104,14 @@ class Fit:
     def is_settled(self) -> bool:
         gain = _dot(self.state["gradient"], self.heads - self.trial)
         return bool((gain <= _SETTLED * self.state["loss"]).all())
+
+    def surprise(self, free: float) -> Tensor:
+        """The labels' negative log-likelihood under each ridge as a prior, by Laplace's method.
+
+        Unlike the loss, it charges for overfitting. `free` is the share of outputs that matter.
+        """
+        sharpness = (self.state["curvature"] / self._penalty - 1)[..., :-1] / free
+        return self.state["loss"] + free * sharpness.log1p().sum((1, 2)) / 2
 
     def advance(self, sums: Tensors, weight: float) -> Tensor:
         """Take the sums for `trial`, over rows of so much weight. Returns which were better."""

@@ -61,7 +61,7 @@ def served_worst(table: Tensor, codes: list[str], values: list[str]) -> list[Jso
     rows, _, _, losses, hits = table
     is_listed = (rows >= _FEWEST_ROWS) & (hits < rows)
     means = torch.where(is_listed, losses / rows, -1).flatten()
-    cells = [divmod(int(at), len(values)) for at in means.argsort(descending=True)[:_WORST]]
+    cells = [divmod(int(at), rows.shape[1]) for at in means.argsort(descending=True)[:_WORST]]
     return [
         {"label": codes[at[0]], "value": values[at[1]], "rows": int(rows[at])}
         | {"loss": float(losses[at] / rows[at]), "right": float(hits[at] / rows[at])}

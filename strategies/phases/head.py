@@ -63,11 +63,18 @@ def refit(session: Session, stage: Stage, start: Made) -> Made:
 
 
 def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: int) -> Made:
-    """`start` with the head whose ridge does best on the validation rows."""
+    """`start` with the head whose ridge does best on the validation rows.
+
+    Those are few, so where the loss is a likelihood the training rows get an equal say.
+    """
     model, federation, head = snapshot(start.model), session.federation, start.model.head
     clients = session.debiasers if balances else session.members
-    has_validation = federation.rows(clients).validation > 0
-    ridges = RIDGES if has_validation else torch.tensor([USUAL_RIDGE], dtype=torch.float64)
+    rows, free = federation.rows(clients), len(federation.schema.task.questions) / head.out_features
+    ridges = RIDGES if rows.validation or free else torch.tensor([USUAL_RIDGE], dtype=torch.float64)
+
+    def best_in(state: Tensors) -> Tensor:
+        trained = Fit(state, ridges).surprise(free) / rows.train if free else 0
+        return (state[_VALIDATION] / max(1, rows.validation) + trained).argmin()
 
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
         request = TryHeads(start.plan, model, now.state["trial"], balances, session.counts)
@@ -78,10 +85,10 @@ def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: 
         is_better, losses = fit.advance(sums.train, sums.weight), sums.validation["loss"]
         now.state[_VALIDATION] = losses.where(is_better, now.state.get(_VALIDATION, losses))
         now.notes |= {"clients": heard, "is_last": fit.is_settled}
-        best = now.state[_VALIDATION].argmin()
+        best = best_in(now.state)
         loss = float(sums.train["loss"][best]) / sums.weight
         return {"loss": loss, "ridge": float(ridges[best]), "clients": len(heard)}
 
     first = Checkpoint(0, Fit.start(ridges, head.out_features, head.in_features))
     state = session.run_rounds(name, exchanges, first, advance).state
-    return Made(with_head(start.model, state["heads"][state[_VALIDATION].argmin()]), start.plan)
+    return Made(with_head(start.model, state["heads"][best_in(state)]), start.plan)

@@ -22,7 +22,7 @@ from strategies.phases.identifier import count_stand_ins
 from strategies.session import Session
 
 _SITE = "(site)"
-_CLUSTERS, _STEPS = 8, 10
+_FEWEST, _MOST, _STEPS = 8, 32, 10
 
 
 def search(session: Session, untrained: SplitModel, model: SplitModel) -> None:
@@ -43,8 +43,10 @@ def search(session: Session, untrained: SplitModel, model: SplitModel) -> None:
 
 def _centres(session: Session, untrained: Tensors, size: int) -> Tensor:
     """By k-means. A table has none, since its columns say the same more plainly."""
-    if session.federation.schema.encoding["kind"] == "table":
+    if (schema := session.federation.schema).encoding["kind"] == "table":
         return torch.zeros(0, size, dtype=torch.float64)
+    # With about one for each class they are the classes, and hide what else the rows share.
+    count = min(_MOST, max(_FEWEST, 3 * schema.task.outputs))
 
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
         centres = now.state["centres"]
@@ -54,7 +56,7 @@ def _centres(session: Session, untrained: Tensors, size: int) -> Tensor:
         # No row may serve as a centre, so each spare one starts as a hair's split of a large one.
         kept = means[sums.rows.argsort(descending=True)[: max(1, int(rows.count_nonzero()))]]
         with seeds.seeded(session.config.seed, "server", "clusters", now.round):
-            hairs = 1e-4 * torch.randn(_CLUSTERS - len(kept), size, dtype=torch.float64)
+            hairs = 1e-4 * torch.randn(count - len(kept), size, dtype=torch.float64)
         spare = kept[torch.arange(len(hairs)) % len(kept)] + hairs
         now.state = {"centres": torch.cat([kept, spare])}
         return {}
@@ -67,7 +69,7 @@ def _ranked(evidence: Evidence, schema: Schema, data: DataSettings) -> Json:
     task, tables = schema.task, evidence.tables
     findings = {name: suspects.of_attribute(table, task) for name, table in tables.items()}
     findings[_SITE] = suspects.of_site(evidence.site, task)
-    values = schema.candidates | {CLUSTERS: [f"cluster {at + 1}" for at in range(_CLUSTERS)]}
+    values = schema.candidates | {CLUSTERS: [f"cluster {at + 1}" for at in range(_MOST)]}
 
     def entry(name: str, finding: suspects.Finding) -> Json:
         kind = {_SITE: "site", CLUSTERS: "clusters"}.get(name, "column")

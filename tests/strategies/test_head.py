@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
+from torch.nn import functional
 
+from bise_pruning.samples.targets import CLASSES
 from fl_debias import Run
+from fl_debias.algorithms.head import Fit, Rows
 from fl_debias.preflight import shards_of, survey
 from strategies.phases import head
 from tests.support.runs import run, weights
@@ -92,3 +95,26 @@ def test_under_an_epsilon_only_the_head_is_trained():
     turn = weights(folder)["extractor.1.weight"]
     assert torch.equal(turn, turn.diag().diag())
     assert folder.summary()["stages"]["global"]["accuracy"] > 0.45
+
+
+def test_the_surprise_is_the_marginal_likelihood():
+    rng, ridges = np.random.default_rng(0), torch.tensor([0.25, 4, 64], dtype=torch.float64)
+    x = torch.tensor(rng.normal(size=(400, 1)))
+    y = (x[:, 0] + torch.tensor(rng.logistic(size=400)) > 0).long()
+    rows = Rows(x, y, CLASSES, torch.ones(400, 1), torch.zeros(400, 2))
+    fit = Fit(Fit.start(ridges, 2, 1), ridges, intercept=1e9)
+    for _ in range(20):
+        fit.advance(rows.sums(fit.trial), 400)
+
+    slopes = torch.linspace(-3, 3, 6001, dtype=torch.float64)  # of the log-odds
+    likelihood = functional.logsigmoid((2 * y[:, None] - 1) * x * slopes).sum(0)
+    prior = torch.distributions.Normal(0, (2 / ridges[:, None]).sqrt()).log_prob(slopes)
+    exact = -(likelihood + prior).logsumexp(1) - np.log(0.001)
+    np.testing.assert_allclose(fit.surprise(free=0.5), exact, atol=0.02)
+
+
+def test_without_validation_rows_the_ridge_still_suits_the_data():
+    rng = np.random.default_rng(0)
+    np.savez("rows.npz", x=rng.normal(size=(800, 40)), y=rng.integers(0, 2, 800))
+    folder = run(Path("run"), "data.path=rows.npz", "data.validation=0", *LINEAR, preset=None)
+    assert [row["ridge"] for row in folder.metrics() if row.get("ridge")][-1] >= 1024

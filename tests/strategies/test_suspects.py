@@ -11,6 +11,7 @@ from sklearn.metrics import mutual_info_score
 
 from bise_pruning.samples.targets import CLASSES
 from fl_debias.debiasing.suspects import of_attribute
+from fl_debias.folders.checkpoints import Checkpoints
 from tests.support.runs import run
 
 FAST = "model.name=linear", "rounds=12", "analysis=false"
@@ -126,3 +127,10 @@ def test_clusters_stand_in_for_a_site_that_is_not_recorded():
     stages = summary["stages"]
     assert summary["suspects"][0]["attribute"] == "clusters"
     assert stages[summary["chosen"]]["accuracy"] > stages["global"]["accuracy"] + 0.1
+
+
+def test_many_classes_get_more_clusters_than_they_could_fill():
+    rng, y = np.random.default_rng(0), np.arange(900) % 6
+    np.savez("rows.npz", x=rng.normal(size=(900, 6)) + 3 * np.eye(6)[y], y=y)
+    found(*FAST, "clients=2", data="rows.npz")
+    assert len(Checkpoints(Path("run/checkpoints/clusters")).latest().state["centres"]) == 18
