@@ -13,6 +13,7 @@ from fl_debias.protocol.head import LENGTH_BINS, InputLengths, InputMoments, Try
 from strategies.session import Made, Session
 
 EXCHANGES = 24
+_SAY = 1 / 3  # with more, ridges grow strong where classes part cleanly, which favours shortcuts
 _VALIDATION = "validation"  # in a checkpoint: the best heads' loss on those rows
 
 
@@ -65,7 +66,7 @@ def refit(session: Session, stage: Stage, start: Made) -> Made:
 def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: int) -> Made:
     """`start` with the head whose ridge does best on the validation rows.
 
-    Those are few, so where the loss is a likelihood the training rows get an equal say.
+    Those are few, so where the loss is a likelihood the training rows have a say too.
     """
     model, federation, head = snapshot(start.model), session.federation, start.model.head
     clients = session.debiasers if balances else session.members
@@ -73,7 +74,7 @@ def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: 
     ridges = RIDGES if rows.validation or free else torch.tensor([USUAL_RIDGE], dtype=torch.float64)
 
     def best_in(state: Tensors) -> Tensor:
-        trained = Fit(state, ridges).surprise(free) / rows.train if free else 0
+        trained = _SAY * Fit(state, ridges).surprise(free) / rows.train if free else 0
         return (state[_VALIDATION] / max(1, rows.validation) + trained).argmin()
 
     def advance(now: Checkpoint, what: str) -> dict[str, float]:
