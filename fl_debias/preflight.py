@@ -41,6 +41,7 @@ from fl_debias.models.split import SplitModel
 from fl_debias.privacy_checks import require_small_delta, require_trainable
 from fl_debias.protocol.privacy import FEWEST, require_crowds
 from fl_debias.scores.offsets import require_thresholdable
+from fl_debias.scores.positive import require_findable
 from fl_debias.startup.schema import simulated_schema
 
 _read: dict[str, Mapping[str, Shard]] = {}
@@ -168,6 +169,8 @@ def require_runnable(
         )
     if config.thresholds:
         require_thresholdable(schema)
+    if config.decision.sensitivity:
+        require_findable(schema.task, counts, bool(config.data.classes))
     schema = trained_schema(config, schema)
     model = build_model(config.model, schema, config.seed)
     if config.privacy.secure:

@@ -60,7 +60,8 @@ class DataSettings(Holder):
     audit: Annotated[list[str], Listed] = []
     """Columns to report on. They change neither training nor the features."""
     classes: Annotated[list[str], Listed] = []
-    """The label's values. A client that has any other is refused. By default: all that occur."""
+    """The label's values; of two, the last is the positive one. A client that has any other is
+    refused. By default: all that occur, sorted."""
     bias: Annotated[list[str], Listed] = []
     """The sensitive or shortcut columns."""
     bands: Annotated[list[str], _AS_TEXT, Listed] = []

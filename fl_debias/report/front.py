@@ -133,6 +133,8 @@ def _facts(folder: RunFolder, summary: Summary, scorer: Scorer) -> Rows:
         "Cohort": "about " * is_noisy(summary)
         + f"{rows}, at {len(sizes):,} clients: {listed(list(sizes))}",
         "Labels": listed(labels, 30),
+        "Counted as positive": "positive" in summary
+        and f"'{summary['positive']}', the last of data.classes",
         "Debiased on": listed([*schema.biases, *["the site"] * schema.by_site])
         * (name != next(iter(summary["stages"]))),
         "Stage": STAGES[name].title,

@@ -61,6 +61,8 @@ def summarise(folder: RunFolder, status: str) -> Summary:
         "suspects": (found or {}).get("suspects", []),
         "warnings": cautions.on_absences(folder, choice),
     }
+    if scorer.schema.task.reads == "names" and scorer.schema.task.is_yes_or_no:
+        summary["positive"] = scorer.schema.labels[1]
     if choice or config.data.all_test:
         summary["chosen"] = choice["stage"] if choice else first
     if choice:

@@ -46,6 +46,7 @@ class Summary(TypedDict):
     unused_biases: dict[str, float | None]  # that are no inputs, with the AUC if they were
     suspects: list[Json]
     warnings: list[str]
+    positive: NotRequired[str]  # of two classes
     chosen: NotRequired[str]
     choice: NotRequired[Json]
     taken_as_bias: NotRequired[str]

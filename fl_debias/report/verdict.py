@@ -116,10 +116,10 @@ def _quality(summary: Summary) -> Iterator[str]:
     yield f"On {used['rows']:,} test rows it has {_figures(summary, used, key)}{mean}."
     if worst := used.get("worst_label"):
         yield f"The worst label is '{worst['label']}', with {_figures(summary, worst, key)}."
-    if "by_label" not in used and used.get("sensitivity") is not None:
+    if "positive" in summary and used.get("sensitivity") is not None:
         yield (
-            f"It finds {percent(used['sensitivity'])} of the {used['rows_by_class'][1]:,} positive "
-            f"rows, and flags {percent(used['flagged'])} of all."
+            f"It finds {percent(used['sensitivity'])} of the {used['rows_by_class'][1]:,} rows "
+            f"labelled '{summary['positive']}', and flags {percent(used['flagged'])} of all."
         )
     if alone := [
         f"{name} alone has {task.measures[k].title} {task.measures[k].show(value)}"

@@ -1,6 +1,7 @@
 """What a run says of its models: the choice, the claims, the figures and the warnings."""
 
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from fl_debias.report.figures import Scorer
 from fl_debias.report.verdict import verdict
 from fl_debias.report.worth import is_usable
 from fl_debias.scores.binary import exact_figures
+from fl_debias.scores.positive import require_findable
 from fl_debias.scores.results import StageResult, Tally
 from tests.support.runs import same
 
@@ -266,3 +268,36 @@ def test_a_model_that_calls_all_the_healthy_sick_is_named():
     assert missed_at_clients(results, "global", task) == [
         "At 'va', its own model (global) answers 'sick' for all 6 test rows labelled 'healthy'."
     ]
+
+
+def test_the_class_to_find_is_not_guessed_from_the_alphabet():
+    table = TABLE[:2000].replace({"sick": {"yes": "cancer", "no": "healthy"}})
+    asked = {"decision__sensitivity": 0.9, "bise__enabled": False}
+    with pytest.raises(fl_debias.UserError, match=r"data\.classes=healthy,cancer finds 'cancer'"):
+        trained(table, **asked)
+    run = trained(table, data__classes="healthy,cancer", **asked)
+    rows, found = on_test(run, table)
+    share = metrics.recall_score(rows.sick, found.labels, pos_label="cancer")
+    assert 0.83 < share < 0.97
+    assert (
+        f"finds {share:.1%} of the {rows.sick.eq('cancer').sum()} rows labelled 'cancer'"
+        in said(run)
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "counts", "is_plain"),
+    [
+        ("0 1", [1, 9], True),
+        ("<=50K >50K", [1, 9], True),
+        ("benign malignant", [1, 9], True),
+        ("ham spam", [9, 1], True),
+        ("cat dog", [5, 5], False),
+        ("abnormal normal", [9, 1], False),
+        ("1 2", [9, 1], False),
+        ("a b c", [9, 1, 1], False),
+    ],
+)
+def test_the_positive_class_is_plain_from_its_name_or_its_rarity(names, counts, is_plain):
+    with nullcontext() if is_plain else pytest.raises(fl_debias.UserError):
+        require_findable(Schema(names.split(), {}, {}).task, torch.tensor(counts), False)
