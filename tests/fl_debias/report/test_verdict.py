@@ -174,7 +174,7 @@ def test_a_handful_of_validation_rows_against_the_shortcut_is_made_up_by_cross_f
     inputs = rng.normal(size=(1600, 60))
     inputs[:, :2] += np.stack([2.5 * labels, 6 * site], 1)
     np.savez("x.npz", x=inputs, y=labels, bias=site, split=np.where(is_test, "test", "train"))
-    settings = BRIEF | {"model.name": "linear", "clients": 2, "analysis": False}
+    settings = BRIEF | {"model.name": "linear", "clients": 2, "analysis": False, "engine": "inline"}
     summary = fl_debias.run(data="x.npz", settings=settings, out="run", progress=False).summary
     assert (summary["chosen"], summary["choice"]["rule"]) == ("finetuned", "cross-fitted")
     balanced = [summary["stages"][k]["balanced_accuracy"] for k in ("global", "finetuned")]
