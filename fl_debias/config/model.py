@@ -50,7 +50,7 @@ class Config(Settings):
     """The last so many clients join only after training, and calibrate an offset alone."""
     goal: Goal | None = None
     """What debiasing, the choice of stage and every decision rule aim at. By default `balanced`,
-    but the global model gives its likeliest answer unless a class is rare."""
+    but the global model gives its likeliest answer unless a class is rare, or seldom found."""
     thresholds: bool = False
     """For two classes, add the stage `thresholded`: a decision offset for each bias value, which
     must then be known when predicting."""

@@ -68,6 +68,14 @@ class Risks:
     def auc(self) -> float | None:
         return mean(map(auc, self.counts.sum(0)))
 
+    @property
+    def least_found(self) -> float:
+        """The smallest share of a yes or of a no that the likeliest answer gets right."""
+        is_yes = self.fitted[:, :1] * middles(self.edges) + self.fitted[:, 1:] > 0
+        counts = self.counts.sum(0)
+        hits = (counts * torch.stack([~is_yes, is_yes], 1)).sum(2)
+        return float((hits / counts.sum(2)).nan_to_num(1).min())
+
     def decision(
         self,
         rule: Rule,

@@ -42,13 +42,12 @@ def _score(session: Session, stage: Stage, made: Made) -> None:
     """Clients that missed a stored stage are asked again, and their sums are added to it."""
     config, folder, schema = session.config, session.folder, session.federation.schema
     stored, unscored = folder.result(stage.name), folder.unscored(stage.name)
-    result, rule = StageResult.of(stored or {}), rule_for(session, stage)
-    wanted = {"rule": rule, "sensitivity": config.decision.sensitivity}
-    if (
-        stage is GLOBAL
-        and result.decision
-        and any(result.decision.get(k) != wanted[k] for k in wanted)
-    ):
+    result = StageResult.of(stored or {})
+    asked = result.fit.get("instead_of", result.decision.get("rule"))
+    is_as_asked = asked == rule_for(session, stage) and (
+        result.decision.get("sensitivity") == config.decision.sensitivity
+    )
+    if stage is GLOBAL and result.decision and not is_as_asked:
         stored, result, unscored = None, StageResult(), list(session.federation.sizes)
     if stored and (stage.is_baseline or not unscored):
         return
@@ -57,16 +56,14 @@ def _score(session: Session, stage: Stage, made: Made) -> None:
         result.decision = given.decision if (given := folder.given()) else {}
     elif not stored:
         result.decision, result.fit = decide(session, stage, made)
-    request, has_shared = (
-        _request(session, stage, made, result),
-        config.algorithm.kind.has_global_model,
-    )
+    first = result if stage in (GIVEN, GLOBAL) else StageResult.of(folder.result(GLOBAL.name) or {})
+    request = _request(session, stage, made, result, first)
+    has_shared = config.algorithm.kind.has_global_model
     if not stage.is_baseline:
         SavedModel(
             config.model, schema, request.model, made.plan, result.decision, has_shared
         ).save(folder.models / stage.name)
 
-    first = result if stage in (GIVEN, GLOBAL) else StageResult.of(folder.result(GLOBAL.name) or {})
     heard, quorum = list[str](), 0 if stored else None
     for tally, like, is_apart in (
         (result.trained, first.trained, False),
@@ -102,7 +99,9 @@ def _score(session: Session, stage: Stage, made: Made) -> None:
     folder.write_result(stage.name, result.json())
 
 
-def _request(session: Session, stage: Stage, made: Made, result: StageResult) -> Score:
+def _request(
+    session: Session, stage: Stage, made: Made, result: StageResult, first: StageResult
+) -> Score:
     folder, is_later = session.folder, stage not in (GIVEN, GLOBAL, MOVED)
     earlier = [
         name for name in (*session.made, MOVED.name) if is_later and not folder.unscored(name)
@@ -112,7 +111,7 @@ def _request(session: Session, stage: Stage, made: Made, result: StageResult) ->
         plan=made.plan,
         model=snapshot(made.model),
         decision=result.decision,
-        own_rule=rule_for(session, GLOBAL),
+        own_rule=first.decision["rule"] if "instead_of" in first.fit else rule_for(session, GLOBAL),
         counts=session.counts,
         versions=session.versions,
         late=session.late,

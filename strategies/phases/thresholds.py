@@ -10,7 +10,7 @@ from torch.nn import functional
 from fl_debias.base.storage import Json
 from fl_debias.base.tensors import Tensors, snapshot
 from fl_debias.data.settings import BENCHMARKS
-from fl_debias.debiasing.stages import GLOBAL, THRESHOLDED, Stage
+from fl_debias.debiasing.stages import GLOBAL, MOVED, THRESHOLDED, Stage
 from fl_debias.models.thresholded import ThresholdedModel
 from fl_debias.protocol.thresholds import CountTrainingScores
 from fl_debias.scores.binary import edges_for, resolve
@@ -22,11 +22,10 @@ from strategies.phases.private.estimates import not_negative
 from strategies.session import Made, Session
 
 _RARE, _EVEN = 1 / 3, 0.8  # the smallest class, beside an even share
+_FEW_FOUND = 1 / 3  # of a class
 _ENOUGH_VALIDATION = 2000  # rows, to calibrate without the training rows
-_BINS, _PARTS = (
-    24,
-    8,
-)  # under noise: few bins hold little of it. A line may fall on any part of one.
+# Under noise: few bins hold little of it. A line may fall on any part of one.
+_BINS, _PARTS = 24, 8
 
 
 def rule_for(session: Session, stage: Stage) -> Rule:
@@ -75,7 +74,11 @@ def decide(session: Session, stage: Stage, made: Made) -> tuple[Json, Json]:
         )
         found = Risks.of(task, edges, sums["train"], sums["validation"])
     is_balanced = stage.phase in ("search", "finetune")
-    rates = rates_of(task, session.counts)
+    rates, remarks = rates_of(task, session.counts), {}
+    # A weak model's likeliest answer is hardly ever the smaller class, which helps nobody.
+    is_timid = rule == "likeliest" and task.is_yes_or_no and found.least_found < _FEW_FOUND
+    if is_timid and rule_for(session, MOVED) != rule:
+        rule, remarks = rule_for(session, MOVED), {"instead_of": rule}
     fields = found.decision(
         rule, config.decision.sensitivity, rates, is_balanced, by_bias or not is_noisy
     )
@@ -83,7 +86,7 @@ def decide(session: Session, stage: Stage, made: Made) -> tuple[Json, Json]:
         return fields, {}
     biases = schema.biases if by_bias and stage is GLOBAL else ()
     informed = {name: found.informed(shape, at).tolist() for at, name in enumerate(biases)}
-    return fields, {"auc": found.auc, "informed": informed}
+    return fields, {"auc": found.auc, "informed": informed} | remarks
 
 
 def fit(session: Session, stage: Stage, _: Made) -> Made:

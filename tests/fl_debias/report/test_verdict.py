@@ -301,3 +301,13 @@ def test_the_class_to_find_is_not_guessed_from_the_alphabet():
 def test_the_positive_class_is_plain_from_its_name_or_its_rarity(names, counts, is_plain):
     with nullcontext() if is_plain else pytest.raises(fl_debias.UserError):
         require_findable(Schema(names.split(), {}, {}).task, torch.tensor(counts), False)
+
+
+@pytest.mark.parametrize(("noise", "rule"), [(0, "likeliest"), (3, "balanced")])
+def test_a_weak_model_does_not_give_everybody_the_commoner_answer(noise, rule):
+    table = patients(0, 3000, 0.5, sick=0.22)
+    table["marker"] += np.random.default_rng(1).normal(0, noise, 3000)
+    run = trained(table, bise__enabled=False)
+    scores = run.summary["stages"]["global"]
+    assert scores["decision"]["rule"] == rule
+    assert min(scores["sensitivity"], scores["personalized"]["sensitivity"]) > 0.4
