@@ -27,6 +27,7 @@ class Made:
     model: SplitModel
     plan: Plan = field(default_factory=dict)  # what pruning cut from the architecture
     found: tuple[Structure, Tensor] | None = None  # the search's mask, and what it is a mask of
+    freedom: Tensor | None = None  # of a linear head: its effective weights for each question
 
 
 class Session:

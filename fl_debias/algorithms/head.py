@@ -21,7 +21,7 @@ USUAL_RIDGE = 64.0  # where there is nothing to choose by
 _INTERCEPT_RIDGE = 1e-3  # keeps the logit of an absent class finite
 _MEMORY = 12
 _LONGEST_STEP = 4.0  # in the outputs' unit, as a root mean square over the rows
-_SETTLED = 1e-7  # of the loss, that a further step would still gain
+_SETTLED, _NEARLY = 1e-7, 1e-2  # of the loss, that a further step would still gain
 _ROWS_AT_ONCE = 2048
 _OWN_STEPS = 20
 
@@ -102,16 +102,26 @@ class Fit:
 
     @property
     def is_settled(self) -> bool:
-        gain = _dot(self.state["gradient"], self.heads - self.trial)
-        return bool((gain <= _SETTLED * self.state["loss"]).all())
+        return bool(self._is_within(_SETTLED).all())
 
     def surprise(self, free: float) -> Tensor:
         """The labels' negative log-likelihood under each ridge as a prior, by Laplace's method.
 
         Unlike the loss, it charges for overfitting. `free` is the share of outputs that matter.
         """
-        sharpness = (self.state["curvature"] / self._penalty - 1)[..., :-1] / free
-        return self.state["loss"] + free * sharpness.log1p().sum((1, 2)) / 2
+        return self.state["loss"] + free * self._sharpness(free).log1p().sum((1, 2)) / 2
+
+    def freedom(self, free: float) -> Tensor:
+        """[ridges, outputs]: the effective number of weights; none for a fit that stopped early."""
+        sharpness = self._sharpness(free)
+        return (sharpness / (1 + sharpness)).sum(2) * self._is_within(_NEARLY)[:, None]
+
+    def _sharpness(self, free: float) -> Tensor:
+        """How firmly the rows hold each weight, beside the ridge."""
+        return (self.state["curvature"] / self._penalty - 1)[..., :-1] / free
+
+    def _is_within(self, share: float) -> Tensor:
+        return _dot(self.state["gradient"], self.heads - self.trial) <= share * self.state["loss"]
 
     def advance(self, sums: Tensors, weight: float) -> Tensor:
         """Take the sums for `trial`, over rows of so much weight. Returns which were better."""

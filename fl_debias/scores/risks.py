@@ -41,15 +41,19 @@ class Risks:
         train: Tensor,
         validation: Tensor,
         scale: list[float] | None = None,
+        is_left_out: bool = False,
     ) -> "Risks":
-        """A model is too sure of its training rows. They count unless the others show that."""
+        """A model is too sure of its training rows. They count unless the others show that.
+
+        Once they are as if left out, it takes more to show it, such as many rows of one person.
+        """
         scores, unseen = middles(edges), validation.sum(0).double()
-        scale = scale or (None if unseen.any() else [1.0] * len(unseen))
+        scale = scale or (None if unseen.any() or is_left_out else [1.0] * len(unseen))
         fitted = platt(scores, (counts := train.double() + validation).sum(0), scale)
         if train.any() and unseen.any():
             apart = platt(scores, unseen, scale)
             excess = (_losses(scores, unseen, fitted) - _losses(scores, unseen, apart)).sum()
-            if excess > len(fitted) + 1.5 * len(fitted) ** 0.5:
+            if excess > len(fitted) + (5 if is_left_out else 1.5) * len(fitted) ** 0.5:
                 share = _WHEN_OVERFITTED * len(fitted) / float(train.sum())
                 counts = validation + train * min(1, share)
                 fitted = platt(scores, counts.sum(0).double(), scale)
@@ -122,6 +126,20 @@ class Risks:
         start = self.fitted.repeat(len(own), 1)
         fitted = _descend(middles(self.edges), own.flatten(0, 1), start, (_FIXED, 1.0))
         return fitted.view(len(own), -1, 2)
+
+
+def as_if_left_out(edges: Tensor, counts: Tensor, freedom: Tensor) -> Tensor:
+    """A linear head's training rows, each at about the score that the other rows would give it.
+
+    As in generalised cross-validation, every row is taken to pull the head equally hard.
+    """
+    scores, each = middles(edges), counts.flatten(0, 1).double()
+    shifts = platt(scores, each, [1.0] * len(each))[:, 1:]  # a debiased head was fitted with them
+    risks, rows = (scores + shifts).sigmoid().unflatten(0, counts.shape[:2]), counts.sum(2)
+    spare = (1 - freedom / rows.sum((0, 2)).clamp(min=1)).clamp(min=0.1)
+    pull = freedom / (rows * risks * (1 - risks)).sum((0, 2)).clamp(min=1e-9) / spare
+    moved = scores + pull[:, None, None] * torch.stack([risks, risks - 1], 2)
+    return torch.zeros_like(counts).scatter_add(3, torch.bucketize(moved.float(), edges), counts)
 
 
 def platt(scores: Tensor, counts: Tensor, scale: list[float] | None = None) -> Tensor:

@@ -92,4 +92,7 @@ def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: 
 
     first = Checkpoint(0, Fit.start(ridges, head.out_features, head.in_features))
     state = session.run_rounds(name, exchanges, first, advance).state
-    return Made(with_head(start.model, state["heads"][best_in(state)]), start.plan)
+    best, task, freedom = best_in(state), federation.schema.task, None
+    if task.is_yes_or_no:
+        freedom = Fit(state, ridges).freedom(free)[best, -len(task.questions) :]
+    return Made(with_head(start.model, state["heads"][best]), start.plan, freedom=freedom)

@@ -15,7 +15,7 @@ from fl_debias.models.thresholded import ThresholdedModel
 from fl_debias.protocol.thresholds import CountTrainingScores
 from fl_debias.scores.binary import edges_for, resolve
 from fl_debias.scores.offsets import MOST_VALUES, fit_offsets
-from fl_debias.scores.risks import Risks, Rule, rates_of
+from fl_debias.scores.risks import Risks, Rule, as_if_left_out, rates_of
 from strategies.phases.choice import best_so_far
 from strategies.phases.private.budget import calibrates
 from strategies.phases.private.estimates import not_negative
@@ -72,7 +72,8 @@ def decide(session: Session, stage: Stage, made: Made) -> tuple[Json, Json]:
         sums = _exactly(
             session, made, edges, by_bias, rule not in ("model", "likeliest") or not is_enough
         )
-        found = Risks.of(task, edges, sums["train"], sums["validation"])
+        is_left_out = made.freedom is not None
+        found = Risks.of(task, edges, sums["train"], sums["validation"], is_left_out=is_left_out)
     is_balanced = stage.phase in ("search", "finetune")
     rates, remarks = rates_of(task, session.counts), {}
     # A weak model's likeliest answer is hardly ever the smaller class, which helps nobody.
@@ -126,7 +127,10 @@ def _exactly(
         by_bias=by_bias,
         with_training=with_training,
     )
-    return session.release(request, "decision", "Fitting thresholds").sums
+    sums = session.release(request, "decision", "Fitting thresholds").sums
+    if made.freedom is None:
+        return sums
+    return sums | {"train": as_if_left_out(edges, sums["train"], made.freedom)}
 
 
 def _through_noise(

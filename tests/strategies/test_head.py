@@ -118,3 +118,14 @@ def test_without_validation_rows_the_ridge_still_suits_the_data():
     np.savez("rows.npz", x=rng.normal(size=(800, 40)), y=rng.integers(0, 2, 800))
     folder = run(Path("run"), "data.path=rows.npz", "data.validation=0", *LINEAR, preset=None)
     assert [row["ridge"] for row in folder.metrics() if row.get("ridge")][-1] >= 1024
+
+
+def test_with_more_features_than_rows_the_risks_and_the_rule_hold_on_new_rows():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(2300, 400)) / np.arange(1, 401) ** 0.3
+    y = (x[:, :40].sum(1) + rng.logistic(size=2300) > 0).astype(int)
+    np.savez("rows.npz", x=x, y=y, split=np.where(np.arange(2300) < 300, "train", "test"))
+    settings = "data.path=rows.npz", "data.validation=0", "decision.sensitivity=0.9", "clients=2"
+    scores = run(Path("run"), *settings, *LINEAR, preset=None).summary()["stages"]["global"]
+    assert 0.83 < scores["sensitivity"] < 0.97
+    assert scores["calibration_error"] < 0.07
