@@ -22,7 +22,7 @@ from fl_debias.models.split import SplitModel
 from fl_debias.models.thresholded import logits_from, restored
 from fl_debias.protocol.scoring import Score
 from fl_debias.scores.binary import count_scores, edges_for, everyone
-from fl_debias.scores.risks import Risks, rates_of
+from fl_debias.scores.risks import Risks, as_if_left_out, rates_of
 
 _MOST_ROWS = 2000  # of a split, that an own model's decision is fitted to
 
@@ -30,6 +30,7 @@ _MOST_ROWS = 2000  # of a split, that an own model's decision is fitted to
 class Held(NamedTuple):
     model: SplitModel
     offset: Tensor  # to its features: PRBM
+    freedom: Tensor | None = None  # of a linear head, on this client's training rows
 
 
 def shared_model(client: Client, request: Score) -> SplitModel:
@@ -59,12 +60,12 @@ def models(client: Client, request: Score, private: Tensors) -> dict[str, Held]:
     if not (refits and len(client.data.train)):
         return found | {"own": Held(personal, offset)}
     if config.model.name == "linear" and personal is shared:
-        personal, offset, alone = own_models(
-            client, shared, request.counts if is_debiased else None
-        )
+        rows = (client.data.train.codes >= 0).sum() * (client.name not in request.late)
+        part = request.freedom * rows / request.counts.sum()
+        own = own_models(client, shared, request.counts if is_debiased else None, part)
         return found | {
-            "own": Held(personal, offset),
-            "alone": found["shared"]._replace(model=alone),
+            "own": Held(own.personal, own.offset, own.personal_freedom),
+            "alone": Held(own.alone, found["shared"].offset, own.alone_freedom),
         }
     balance = None
     if is_debiased:  # unbalanced, the new offset would bring the shortcut back
@@ -85,7 +86,7 @@ def refitted(
 @torch.no_grad()
 def test_outputs(client: Client, held: dict[str, Held]) -> Tensors:
     test, features, outputs = client.data.test, dict[SplitModel, Tensor](), {}
-    for name, (model, offset) in held.items():
+    for name, (model, offset, _) in held.items():
         if model not in features:
             extract = scoring_forward(model.extractor, client.config.train, model.device)
             features[model] = model.features(test, extract)
@@ -111,7 +112,10 @@ def decision(client: Client, request: Score, held: Held, shared: SplitModel) -> 
 
     # Few rows cannot tell how sure to be. The shared model knows, if this one is a shift of it.
     scale = request.decision.get("scale") if held.model is shared else None
-    risks = Risks.of(task, edges, count(data.train), count(data.validation), scale)
+    train = count(data.train)
+    if held.freedom is not None:
+        train = as_if_left_out(edges, train, held.freedom * min(1, _MOST_ROWS / len(data.train)))
+    risks = Risks.of(task, edges, train, count(data.validation), scale, held.freedom is not None)
     own = count_groups(data.train.codes, data.train.biases[:, :0], request.counts.shape[:1])
     rates = rates_of(task, own, rates_of(task, request.counts))
     is_balanced = _is_a_bias_value(client, request)  # its own rates would be the shortcut

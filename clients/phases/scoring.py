@@ -121,7 +121,7 @@ def _answer_and_keep(client: Client, request: Score) -> Tensors:
     if has_shared:
         _keep_answers(client, stage.name, answers)
     if not stage.is_baseline:
-        personal, offset = held["own"]
+        personal, offset, _ = held["own"]
         weights = section("model", private) if personal is shared.model else snapshot(personal)
         saved = SavedModel(
             config.model, schema, request.model, request.plan, request.decision, has_shared

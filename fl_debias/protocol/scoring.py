@@ -59,6 +59,7 @@ class Score(Release):
     model: Tensors
     decision: Json
     own_rule: Rule
+    freedom: Tensor  # a linear head's effective weights for each yes-or-no question, or none
     counts: Tensor  # the groups that BISE balances
     versions: dict[str, int]
     late: list[str]

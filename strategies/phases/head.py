@@ -94,5 +94,5 @@ def fitted(session: Session, name: str, start: Made, balances: bool, exchanges: 
     state = session.run_rounds(name, exchanges, first, advance).state
     best, task, freedom = best_in(state), federation.schema.task, None
     if task.is_yes_or_no:
-        freedom = Fit(state, ridges).freedom(free)[best, -len(task.questions) :]
+        freedom = Fit(state, ridges).freedom(free)[best, -len(task.questions) :].clone()
     return Made(with_head(start.model, state["heads"][best]), start.plan, freedom=freedom)

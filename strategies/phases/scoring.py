@@ -112,6 +112,7 @@ def _request(
         model=snapshot(made.model),
         decision=result.decision,
         own_rule=first.decision["rule"] if "instead_of" in first.fit else rule_for(session, GLOBAL),
+        freedom=torch.zeros(0) if made.freedom is None else made.freedom,
         counts=session.counts,
         versions=session.versions,
         late=session.late,

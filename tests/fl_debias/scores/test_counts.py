@@ -9,7 +9,15 @@ from fl_debias.scores.counts import audited, tally
 
 NUMBER = {"kind": "number", "mean": 0, "deviation": 1, "edges": [0]}
 FIELDS = {"stage": "", "plan": {}, "model": {}, "decision": {}, "own_rule": "model", "late": []}
-NOISED = Score(**FIELDS, counts=torch.ones(2), versions={}, earlier=[], weighs=None, noise=1)
+NOISED = Score(
+    **FIELDS,
+    counts=torch.ones(2),
+    freedom=torch.ones(0),
+    versions={},
+    earlier=[],
+    weighs=None,
+    noise=1,
+)
 
 
 @pytest.mark.parametrize("audits", [{}, {"age": ["young", "old"], "ward": ["a", "b", "c"]}])
