@@ -49,12 +49,6 @@ class Arrays(Form):
         return isinstance(source, Mapping | tuple) and any(hasattr(p, "shape") for p in parts)
 
     def open(self, source: Any, data: DataSettings, encoding: Json | None = None) -> Rows:
-        if (
-            isinstance(source, Mapping)
-            and "x" not in source
-            and any(map(is_table, source.values()))
-        ):
-            raise UserError("Join the tables into one, with a column for data.client.")
         if not isinstance(source, Path) and is_table(source):
             raise UserError(
                 "This run was trained on an array, whose columns have no names to match those of a "
@@ -62,7 +56,10 @@ class Arrays(Form):
             )
         what, arrays = _named(source, data)
         if (name := next((name for name in INPUT_NAMES if name in arrays), None)) is None:
-            raise UserError(f"{what} has no array named x; it has {', '.join(arrays) or 'none'}.")
+            raise UserError(
+                f"{what} has no array named x; it has {', '.join(arrays) or 'none'}. Several "
+                "tables go into one, with a column for data.client."
+            )
         x = _checked(arrays.pop(name), f"{what}: {name}")
         table, roles = columns_of(what, arrays, len(x), data)
         rows = self._of(x, table, data, encoding)
@@ -98,7 +95,7 @@ class Arrays(Form):
             return Numbers(values)
 
         if x.ndim == 2:
-            return Rows(table, inputs, copies=lambda _: unlikely_twins(x.T))
+            return Rows(table, inputs, copies=lambda dataset: unlikely_twins(dataset, x.T))
         # A pretrained model may read them, unless it would lose a channel.
         is_large = max(values.shape[2:]) >= DEFAULT_SIZE and values.shape[1] not in (2, 4)
         return Rows(

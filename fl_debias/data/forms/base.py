@@ -98,7 +98,7 @@ class Form(ABC):
         codes[_left_out(rows, codes >= 0, data, dataset.notes)] = -1
         dataset = replace(dataset, labels=Column(dataset.labels.names, codes))
         if rows.copies and data.parsing.groups_repeats and data.splitting == "stratified":
-            return with_repeats_together(dataset, rows.copies(dataset.inputs))
+            return with_repeats_together(dataset, rows.copies(dataset))
         return dataset
 
     def read_new(

@@ -13,7 +13,7 @@ import pyarrow as pa
 from fl_debias.base.errors import UserError
 from fl_debias.base.settings import Flat
 from fl_debias.base.storage import Json
-from fl_debias.data.dataset import Array, RawInputs, Split
+from fl_debias.data.dataset import Array, Dataset, RawInputs, Split
 from fl_debias.data.forms.base import (
     ATTRIBUTES,
     FILES,
@@ -211,8 +211,8 @@ def _of_files(
         table, roles = _with_people(table, [row[0] for row in own], data)
     rows = of_images(table, ImageFiles(own, merged, data, cache), encoding)
 
-    def copies(inputs: RawInputs) -> list[Any]:
-        alike = rows.copies(inputs) if rows.copies else ()
+    def copies(dataset: Dataset) -> list[Any]:
+        alike = rows.copies(dataset) if rows.copies else ()
         return [looks or row[0] for looks, row in zip(alike, own, strict=True)]
 
     return replace(rows, roles=roles, copies=copies)

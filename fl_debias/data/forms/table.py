@@ -43,7 +43,7 @@ class TableForm(Form):
                 table,
                 lambda table, notes: read_features(table, free_headers(table, data), data, notes),
                 found=lambda: {"data.columns": list(table.columns)},
-                copies=lambda inputs: unlikely_twins(inputs.columns),
+                copies=lambda dataset: unlikely_twins(dataset, dataset.inputs.columns),
             )
         if is_table(source) or isinstance(source, Path):
             table = table_of(source, data, [*encoding["numeric"], *encoding["categorical"]])

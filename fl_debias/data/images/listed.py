@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -85,7 +86,8 @@ def listed_paths(
 
 def _by_stem(folder: Path) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
-    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        if suffix := next(filter(name.lower().endswith, SUFFIXES), None):
-            found.setdefault(name[: -len(suffix)], []).append(folder / name)
+    with suppress(OSError, ValueError):  # each row then names its missing file
+        for name in sorted(os.listdir(folder)):
+            if suffix := next(filter(name.lower().endswith, SUFFIXES), None):
+                found.setdefault(name[: -len(suffix)], []).append(folder / name)
     return found

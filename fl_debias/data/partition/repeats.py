@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from fl_debias.data.dataset import Array, Column, Dataset
 
-_CHANCE = 1e-3  # of a twin for a row, were its columns independent
+_CHANCE = 1e-5  # of a twin for a row, were its columns independent
 _FEW = 0.02  # of the rows; so few copies move no figure
 
 
@@ -20,8 +20,13 @@ def unless_common(inputs: Sequence[Hashable | None]) -> list[Hashable | None]:
     return [own if counts[own] <= most else None for own in inputs]
 
 
-def unlikely_twins(columns: Iterable[Array]) -> list[Hashable | None]:
-    """Alike for a table's equal rows, if more than a few have too many cells for chance."""
+def unlikely_twins(dataset: Dataset, columns: Iterable[Array]) -> list[Hashable | None]:
+    """Alike for a table's equal rows, if more than a few have too many cells for chance.
+
+    That is no proof, so a split that the data has stands.
+    """
+    if dataset.splits is not None:
+        return []
     kinds, chance = np.zeros(1, np.int64), np.ones(1)
     for column in columns:
         _, codes, counts = np.unique(column, return_inverse=True, return_counts=True)

@@ -49,3 +49,9 @@ def test_rows_that_are_alike_by_chance_are_no_copies():
     answers = pd.DataFrame(np.random.default_rng(0).integers(0, 3, (400, 5)))
     assert answers.duplicated().mean() > 0.4
     assert dataset(survey(config(data=answers.assign(label=np.arange(400) % 2)))).groups is None
+
+
+def test_a_tables_own_split_stands_over_equal_rows():
+    table = pd.DataFrame(np.tile(np.c_[X, X[::-1]][:40], (2, 1))).assign(label=ROWS % 2)
+    table["split"] = np.where(ROWS < 60, "train", "test")
+    assert len(splits_of(survey(config("clients=2", data=table)))) == 80
